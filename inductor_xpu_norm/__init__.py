@@ -1,0 +1,27 @@
+"""Fused LayerNorm and RMSNorm templates for `torch.compile`.
+
+`import torch` imports this package, so nothing here imports torch until it is asked for.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from .autoload import install
+
+if TYPE_CHECKING:
+    from . import config
+    from .lowering.offline import offline_backend
+    from .report import explain
+
+__version__ = "0.1.0"
+__all__ = ["config", "explain", "install", "offline_backend"]
+
+_HOMES = {"explain": ".report", "offline_backend": ".lowering.offline"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "config":
+        return importlib.import_module(".config", __name__)
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Benchmarks of operators and models beside their peers."""

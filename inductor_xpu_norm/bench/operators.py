@@ -1,0 +1,119 @@
+"""Time one operator case for one peer, forward and backward apart, after checking its results."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import config
+from ..lowering import decisions
+from . import timing
+from .cases import Case
+from .workers import Result, Worker
+
+PEERS = ("copy", "eager", "liger", "stock", "max-autotune", "plugin")
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # on the relative L2 error
+
+
+def available_peers() -> list[str]:
+    return [peer for peer in PEERS if peer != "liger" or importlib.util.find_spec("liger_kernel")]
+
+
+def compiled_copy(case: Case, **options: Any) -> Callable[..., Any]:
+    """Dynamo caches by code object, so each compilation in a process gets its own."""
+    function = types.FunctionType(case.function.__code__.replace(), case.function.__globals__)
+    return torch.compile(function, dynamic=None if case.dynamic else False, fullgraph=True, **options)
+
+
+def outputs(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    result = function(*inputs)
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _liger(case: Case) -> Callable[..., Any] | None:
+    from liger_kernel import ops
+
+    # With in_place=False: by default it overwrites the gradient that it is given.
+    return {
+        "ln": lambda *args: ops.LigerLayerNormFunction.apply(*args, 1e-5),
+        "rms": lambda *args: ops.LigerRMSNormFunction.apply(*args, 1e-6, 0.0, "llama", False),
+        "add_rms": lambda *args: ops.LigerFusedAddRMSNormFunction.apply(*args, 1e-6, 0.0, "llama", False),
+    }.get(case.kind)
+
+
+@dataclass(frozen=True)
+class OperatorJob:
+    case: Case
+    peer: str
+    method: str
+
+    def prepare(self, worker: Worker) -> Callable[[], Result]:
+        if self.peer == "copy":
+            return functools.partial(self._time_copy, worker.device)
+        function: Callable[..., Any] | None = self.case.function
+        if self.peer == "liger":
+            function = _liger(self.case)
+        elif self.peer != "eager":
+            function = compiled_copy(self.case, mode="max-autotune-no-cudagraphs" if self.peer == "max-autotune" else None)
+        if function is None:
+            return dict
+        with config.patch(enabled=self.peer == "plugin"), decisions.recording() as made:
+            error = self._check(function, worker.device)
+        facts = {
+            "relative_error": error,
+            "compile_s": worker.compile_seconds,
+            "plans": [str(each.plan) for each in made if isinstance(each, decisions.Templated)],
+        }
+        return lambda: self._time(function, worker.device) | facts
+
+    def _check(self, function: Callable[..., Any], device: torch.device) -> float:
+        inputs = self.case.inputs(device)
+        results = outputs(function, inputs)
+        gradients = [torch.randn_like(result) for result in results]
+        results += torch.autograd.grad(results, inputs, gradients)
+        exact_inputs = [each.detach().float().requires_grad_() for each in inputs]
+        exact = outputs(self.case.function, exact_inputs)
+        exact += torch.autograd.grad(exact, exact_inputs, [each.float() for each in gradients])
+        error = torch.stack([(got - want).norm() / want.norm() for got, want in zip(results, exact, strict=True)]).max()
+        if not error <= max(_TOLERANCES[each.dtype] for each in inputs):
+            raise AssertionError(f"mismatch: relative error {error:.1e} against eager in fp32")
+        return error.item()
+
+    def _time(self, function: Callable[..., Any], device: torch.device) -> Result:
+        sets = [self.case.inputs(device) for _ in range(timing.input_sets(self.case.floor_bytes[0]))]
+        gradients = [[torch.randn_like(each) for each in outputs(function, inputs)] for inputs in sets]
+        held: list[Any] = [None, None]
+
+        def forward() -> None:
+            held[0] = [outputs(function, inputs) for inputs in sets]
+
+        def backward() -> None:
+            held[1] = [torch.autograd.grad(*each) for each in zip(held[0], sets, gradients, strict=True)]
+
+        forward()
+        backward()
+        held[:] = None, None
+        times = timing.microseconds([forward, backward], device, self.method)
+        return {"forward_us": times[0] / len(sets), "backward_us": times[1] / len(sets)}
+
+    def _time_copy(self, device: torch.device) -> Result:
+        """An elementwise kernel that reads half of the case's bytes and writes the other half."""
+        count = timing.input_sets(self.case.floor_bytes[0])
+        result = {}
+        for key, size in zip(("forward_us", "backward_us"), self.case.floor_bytes, strict=True):
+            pairs = [[torch.randn(max(1, size // 8), device=device) for _ in range(2)] for _ in range(count)]
+            negate = functools.partial(_negate_all, pairs)
+            result[key] = timing.microseconds([negate], device, self.method)[0] / count
+        return result
+
+
+def _negate_all(pairs: list[list[Tensor]]) -> None:
+    for source, target in pairs:
+        torch.neg(source, out=target)

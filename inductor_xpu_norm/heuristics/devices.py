@@ -1,0 +1,123 @@
+"""Device profiles: the numbers to which one set of rules is applied.
+
+Intel's figures come from its documentation, oneDNN's device tables and posted property dumps.
+None of them was measured by this project.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+KIB, MIB = 2**10, 2**20
+
+
+@dataclass(frozen=True)
+class DeviceProfile:
+    name: str
+    device_type: str  # "xpu" or "cuda"
+    architecture: str  # as the vendor's compiler names it
+    cores: int  # Xe-cores (sub-slices), or streaming multiprocessors
+    engines_per_core: int  # vector engines (EUs), or warp schedulers
+    warps_per_engine: int  # hardware threads, with the small register file on Intel
+    register_bytes: int  # the width of one register; a hardware thread has 128, or 256 in the large mode
+    warp_sizes: tuple[int, ...]
+    shared_bytes: int  # for one work-group
+    cache_bytes: int  # last level
+    bandwidth_gbs: float
+    has_fp64: bool = True
+    max_group_size: int = 1024
+
+    @property
+    def engines(self) -> int:
+        return self.cores * self.engines_per_core
+
+    @property
+    def is_intel(self) -> bool:
+        return self.device_type == "xpu"
+
+    @property
+    def shortlist(self) -> int:
+        """How many configs the autotuner times. The rules were fitted on NVIDIA, and only modelled on Intel."""
+        return 4 if self.is_intel else 1
+
+
+_MAX = DeviceProfile("max-1550", "xpu", "pvc", 64, 8, 8, 64, (16, 32), 128 * KIB, 204 * MIB, 1638)  # one stack
+_A770 = DeviceProfile("arc-a770", "xpu", "dg2", 32, 16, 8, 32, (16, 32), 64 * KIB, 16 * MIB, 560, has_fp64=False)
+_B580 = DeviceProfile("arc-b580", "xpu", "bmg", 20, 8, 8, 64, (16, 32), 128 * KIB, 18 * MIB, 456)
+_H100 = DeviceProfile("h100", "cuda", "sm_90", 132, 4, 16, 128, (32,), 227 * KIB, 50 * MIB, 3000)
+
+PROFILES = {
+    profile.name: profile
+    for profile in (
+        _MAX,
+        replace(_MAX, name="max-1100", cores=56, cache_bytes=108 * MIB, bandwidth_gbs=1229),
+        _A770,
+        _B580,
+        replace(_B580, name="arc-b60"),
+        replace(_B580, name="arc-140v", architecture="lnl", cores=8, cache_bytes=8 * MIB, bandwidth_gbs=136),
+        _H100,
+    )
+}
+
+_BY_PCI_ID = {
+    0x0BD5: "max-1550",
+    0x0BDA: "max-1100",
+    0x56A0: "arc-a770",
+    0xE20B: "arc-b580",
+    0xE211: "arc-b60",
+    0x64A0: "arc-140v",
+}
+
+
+def profile_named(text: str) -> DeviceProfile:
+    """Accepts "arc-b580" as well as "Arc B580", "B580" and "Intel(R) Arc(TM) Pro B60 Graphics"."""
+    noise = r"\((r|tm)\)|intel|nvidia|graphics|data center|gpu|arc|pro|max|[^a-z0-9]"
+    for name, profile in PROFILES.items():
+        if re.sub(noise, "", text.lower()) == re.sub(noise, "", name):
+            return profile
+    raise ValueError(f"unknown device {text!r}; choose from {', '.join(PROFILES)}")
+
+
+def profile_from_xpu(properties: Any) -> DeviceProfile:
+    """The profile of `torch.xpu.get_device_properties(...)`. Counts are queried: one name covers several."""
+    cores = properties.gpu_subslice_count
+    engines_per_core = max(1, properties.gpu_eu_count // cores)
+    if known := _BY_PCI_ID.get(properties.device_id):
+        base = PROFILES[known]
+    else:
+        # Torch does not report the register width. Parts that offer 8 lanes have the narrow registers.
+        is_narrow = 8 in properties.sub_group_sizes or engines_per_core > 8
+        family = _A770 if is_narrow else _B580
+        scale = cores / family.cores
+        base = replace(
+            family,
+            name=properties.name,
+            cache_bytes=getattr(properties, "last_level_cache_size", 0) or 4 * MIB,
+            bandwidth_gbs=family.bandwidth_gbs * scale,
+        )
+    return replace(
+        base,
+        cores=cores,
+        engines_per_core=engines_per_core,
+        warp_sizes=tuple(size for size in (16, 32) if size in properties.sub_group_sizes),
+        shared_bytes=properties.local_mem_size,
+        has_fp64=properties.has_fp64,
+        max_group_size=min(1024, properties.max_work_group_size),
+    )
+
+
+def profile_from_cuda(properties: Any) -> DeviceProfile:
+    """The profile of `torch.cuda.get_device_properties(...)`."""
+    cores = properties.multi_processor_count
+    return replace(
+        _H100,
+        name="h100" if "H100" in properties.name else properties.name,
+        architecture=f"sm_{properties.major}{properties.minor}",
+        cores=cores,
+        warps_per_engine=properties.max_threads_per_multi_processor // (32 * _H100.engines_per_core),
+        shared_bytes=properties.shared_memory_per_block_optin,
+        cache_bytes=properties.L2_cache_size,
+        bandwidth_gbs=_H100.bandwidth_gbs * cores / _H100.cores,
+    )

@@ -1,0 +1,1 @@
+"""All contact with Inductor. `docs/architecture.md` follows a norm through these modules."""

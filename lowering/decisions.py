@@ -1,0 +1,83 @@
+"""What the plugin decided about each norm: logged, and handed to whoever is listening."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ..heuristics import DeviceProfile, Plan, Problem
+    from .patterns import Norm
+    from .program import RowProgram
+    from .render import Rendering
+    from .signature import KernelEnvironment
+
+# Below torch's own logger, so TORCH_LOGS and `torch._logging.set_logs` handle it like the others.
+log = logging.getLogger("torch._inductor.xpu_norm")
+
+
+def _place(norm: Norm) -> str:
+    return f"{norm.kind} [{', '.join(norm.shape)}] at {norm.module or norm.source or norm.name}"
+
+
+@dataclass(frozen=True)
+class Matched:
+    norm: Norm
+    declined: str | None
+
+    def __str__(self) -> str:
+        return f"{_place(self.norm)}: {f'left to stock because {self.declined}' if self.declined else 'matched'}"
+
+
+@dataclass(frozen=True)
+class HandedBack:
+    """A matched norm that stock Inductor schedules, in one direction."""
+
+    norm: Norm
+    reason: str
+
+    def __str__(self) -> str:
+        direction = "backward" if self.norm.is_backward else "forward"
+        return f"{_place(self.norm)}: {direction} left to stock because {self.reason}"
+
+
+@dataclass(frozen=True)
+class Templated:
+    norms: tuple[Norm, ...]
+    neighbours: tuple[str, ...]
+    profile: DeviceProfile
+    problem: Problem
+    plan: Plan
+    program: RowProgram
+    environment: KernelEnvironment
+    rendering: Rendering
+    buffer_sizes: dict[str, int]  # elements behind each pointer argument, so a kernel can run on its own
+    size_hints: dict[object, int]
+
+    def __str__(self) -> str:
+        reasons = "".join(f"\n  {choice}: {reason}" for choice, reason in self.plan.reasons)
+        return f"{' and '.join(map(_place, self.norms))}: {self.plan}, fused with {self.neighbours}{reasons}"
+
+
+Decision = Matched | HandedBack | Templated
+_listeners: list[list[Decision]] = []
+
+
+def record(decision: Decision) -> None:
+    log.info("%s", decision)
+    for decisions in _listeners:
+        decisions.append(decision)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Decision]]:
+    """Collect decisions from every thread: autograd compiles the backward on one of its own."""
+    decisions: list[Decision] = []
+    _listeners.append(decisions)
+    try:
+        yield decisions
+    finally:
+        _listeners[:] = [each for each in _listeners if each is not decisions]

@@ -1,0 +1,73 @@
+"""Describe a traced row group to the heuristics, which know nothing of Inductor."""
+
+from __future__ import annotations
+
+import math
+
+import sympy
+from torch._inductor.virtualized import V
+
+from ..heuristics import Problem
+from .groups import RowGroup, is_transposed
+from .members import Access
+from .program import Axes, RowProgram, RowReduction
+
+
+def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Problem:
+    space, hint = group.space, V.graph.sizevars.optimization_hint
+    accesses = dict.fromkeys(access for member in group.members for access in member.accesses)
+    written = {access.buffer for access in accesses if access.is_store}
+    in_memory = [
+        access
+        for access in accesses
+        if space.is_per_element(access.index) or access.is_scatter
+        if (access.buffer not in removed if access.is_store else access.buffer not in written)
+    ]
+
+    def is_broadcast(access: Access) -> bool:
+        """Like a sample's scale: many rows read the same values, so they come from the cache."""
+        distinct = math.prod(hint(digit.length) for digit in space.digits(access.index) if digit.axis is Axes.ROW)
+        return not access.is_scatter and distinct * 4 <= hint(space.rows)
+
+    moved = [access for access in in_memory if not is_broadcast(access)]
+    per_row = [a for a in in_memory if is_broadcast(a) and group.segment not in space.digits(a.index)]
+    sizes = {access: V.graph.get_dtype(access.buffer).itemsize for access in moved}
+    summed = program.needed_for(total.value for total in program.sums)
+    return Problem(
+        rows=max(1, hint(space.rows)),
+        width=max(1, hint(space.width)),
+        loads=tuple(sorted(size for access, size in sizes.items() if not access.is_store)),
+        stores=tuple(sorted(size for access, size in sizes.items() if access.is_store)),
+        transposed_bytes=sum(size for access, size in sizes.items() if is_transposed(access, space)),
+        live_values=_live_values(program),
+        column_values=len(program.row_invariants) + len(per_row),
+        row_reductions=tuple(count for phase in program.phases for count in _crossings(phase)),
+        phases=len(program.phases),
+        column_sums=len(program.sums),
+        sums_need_row_pass=any(op.code is None for op in summed) or not program.may_store_early,
+        segments=max(1, hint(group.segment.length)) if group.segment else 1,
+        dynamic_rows=not isinstance(space.rows, sympy.Integer),
+        dynamic_width=not isinstance(space.width, sympy.Integer),
+    )
+
+
+def _crossings(phase: tuple[RowReduction, ...]) -> list[int]:
+    """How many values cross lanes together, for each time that they do."""
+    sums = sum(reduction.kind == "sum" for reduction in phase)
+    return [sums] * bool(sums) + [1] * sum(len(each.results) for each in phase if each.kind != "sum")
+
+
+def _live_values(program: RowProgram) -> int:
+    """The most values for each element that wait in registers for a row reduction."""
+    elements = {op.name for op in program.ops.values() if op.axes is Axes.ELEMENT}
+    loads = set(program.direct_loads)
+    # Values are computed when first needed, so a late one that only needs loads keeps those alive instead.
+    waiting = []
+    for number in range(len(program.phases)):
+        early = [each.value for phase in program.phases[: number + 1] for each in phase]
+        early += [total.value for total in program.sums if program.ops[total.value].phase <= number]
+        computed = loads | {op.name for op in program.needed_for(early)}
+        late = [name for name in program.roots if program.ops[name].phase > number]
+        used = {*late, *(name for op in program.needed_for(late, computed) if op.code for name in op.inputs)}
+        waiting.append(len(used & computed & elements))
+    return max(1, *waiting)

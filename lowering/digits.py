@@ -1,0 +1,215 @@
+"""Exact index algebra over the rows and columns of a norm.
+
+Every index of a row group is written in *digits*, `(row // divisor) % length` or the same of the column.
+An index that is linear in digits has one normal form, so two accesses touch the same element when their
+normal forms are equal. That equality is the proof on which all of our fusion rests.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import sympy
+from torch._inductor.virtualized import V
+from torch.utils._sympy.functions import FloorDiv, Identity, ModularIndexing
+
+from .program import Axes
+
+
+class Digit(NamedTuple):
+    axis: Axes
+    divisor: sympy.Expr
+    length: sympy.Expr
+
+
+Terms = dict[Digit, sympy.Expr]  # the coefficient of each digit
+
+
+@functools.lru_cache(4096)
+def exact_quotient(dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr | None:
+    quotient = sympy.S(dividend) / divisor
+    if not quotient.is_number and not quotient.is_integer:
+        quotient = sympy.cancel(quotient)
+    return quotient if quotient.is_integer else None
+
+
+def _equal(a: sympy.Expr, b: sympy.Expr) -> bool:
+    return a == b or sympy.expand(a - b) == 0
+
+
+def tiles(pieces: Iterable[tuple[sympy.Expr, sympy.Expr]], total: sympy.Expr) -> bool:
+    """Whether (step, length) pieces are the places of a mixed-radix number that counts to `total`."""
+    remaining, step = list(pieces), sympy.S.One
+    while remaining:
+        piece = next((piece for piece in remaining if _equal(piece[0], step)), None)
+        if piece is None:
+            return False
+        remaining.remove(piece)
+        step *= piece[1]
+    return _equal(step, total)
+
+
+def linear_terms(
+    index: sympy.Expr, variables: Iterable[sympy.Symbol]
+) -> tuple[dict[sympy.Symbol, sympy.Expr], sympy.Expr] | None:
+    """The coefficient of each variable and the constant, or None if `index` is not linear in them."""
+    wanted = set(variables)
+    coefficients: dict[sympy.Symbol, sympy.Expr] = {}
+    constant = sympy.S.Zero
+    for term in sympy.Add.make_args(_distribute(index)):
+        found = term.free_symbols & wanted
+        if not found:
+            constant += term
+            continue
+        variable = found.pop()
+        coefficient = term / variable
+        if coefficient.free_symbols & wanted:
+            return None
+        coefficients[variable] = coefficients.get(variable, 0) + coefficient
+    return coefficients, constant
+
+
+@functools.lru_cache(4096)
+def _distribute(index: sympy.Expr) -> sympy.Expr:
+    return sympy.expand_mul(index)
+
+
+class RowSpace:
+    """The `rows` x `width` elements over which a norm and its fused neighbours iterate."""
+
+    def __init__(self, rows: sympy.Expr, width: sympy.Expr) -> None:
+        self.rows, self.width = rows, width
+        self._digits: dict[sympy.Symbol, Digit] = {}
+        self._normal_forms: dict[sympy.Expr, sympy.Expr] = {}
+        self.row = self.symbol(Digit(Axes.ROW, sympy.S.One, rows))
+        self.column = self.symbol(Digit(Axes.COLUMN, sympy.S.One, width))
+
+    def size(self, axis: Axes) -> sympy.Expr:
+        return self.rows if axis is Axes.ROW else self.width
+
+    def symbol(self, digit: Digit) -> sympy.Expr:
+        if digit.length == 1:
+            return sympy.S.Zero
+        name = f"digit[{digit.axis.name} {digit.divisor} {digit.length}]"
+        symbol = sympy.Symbol(name, integer=True, nonnegative=True)
+        self._digits[symbol] = digit
+        return symbol
+
+    def digits(self, index: sympy.Expr) -> list[Digit]:
+        return [self._digits[s] for s in sorted(index.free_symbols, key=str) if s in self._digits]
+
+    def axes(self, index: sympy.Expr) -> Axes:
+        return functools.reduce(Axes.__or__, (digit.axis for digit in self.digits(index)), Axes.NONE)
+
+    def is_per_element(self, index: sympy.Expr) -> bool:
+        return self.axes(index) == self.axes(self.row + self.column)  # a lone row has no digit
+
+    def terms(self, index: sympy.Expr) -> tuple[Terms, sympy.Expr] | None:
+        linear = linear_terms(index, self._digits)
+        if linear is None:
+            return None
+        return {self._digits[symbol]: step for symbol, step in linear[0].items()}, linear[1]
+
+    def divmod(self, index: sympy.Expr, divisor: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr] | None:
+        """Quotient and remainder, both linear in digits, or None if they cannot be written that way."""
+        linear = self.terms(index)
+        if linear is None:
+            return None
+        terms, constant = linear
+        if constant.is_Integer and divisor.is_Integer:
+            quotient, remainder = constant // divisor, constant % divisor
+        elif (whole := exact_quotient(constant, divisor)) is not None:
+            quotient, remainder = whole, sympy.S.Zero
+        else:
+            return None
+        largest = remainder
+        for digit, step in terms.items():
+            if (whole := exact_quotient(step, divisor)) is not None:
+                quotient += whole * self.symbol(digit)
+                continue
+            if not step.is_nonnegative:
+                return None
+            low = exact_quotient(divisor, step)
+            if low is not None and (high := exact_quotient(digit.length, low)) is not None:
+                quotient += self.symbol(Digit(digit.axis, digit.divisor * low, high))
+                digit = digit._replace(length=low)
+            remainder += step * self.symbol(digit)
+            largest += step * (digit.length - 1)
+        slack = sympy.expand(divisor - 1 - largest)
+        fits = slack >= 0 if slack.is_number else V.graph.sizevars.statically_known_geq(slack, 0)
+        return (quotient, remainder) if fits else None
+
+    def unflatten(self, index: sympy.Expr, sizes: Sequence[sympy.Expr]) -> list[sympy.Expr] | None:
+        """The coordinates, in a row-major box of `sizes`, of the flat position `index`."""
+        coordinates = []
+        for size in reversed(sizes):
+            if (divided := self.divmod(index, size)) is None:
+                return None
+            index, coordinate = divided
+            coordinates.append(coordinate)
+        return coordinates[::-1] if index == 0 else None
+
+    def normalize(self, index: sympy.Expr) -> sympy.Expr:
+        if index not in self._normal_forms:
+            self._normal_forms[index] = self._normalize(index)
+        return self._normal_forms[index]
+
+    def _normalize(self, index: sympy.Expr) -> sympy.Expr:
+        if not index.args or not self.digits(index):
+            return index
+        arguments = [self.normalize(argument) for argument in index.args]
+        if isinstance(index, Identity):
+            return arguments[0]
+        if isinstance(index, FloorDiv | ModularIndexing) and not self.digits(arguments[1]):
+            divided = self.divmod(arguments[0], arguments[1])
+            if divided and isinstance(index, FloorDiv):
+                return self._merge_digits(divided[0])
+            if divided and (wrapped := self.divmod(divided[0], arguments[2])):
+                return self._merge_digits(wrapped[1])
+        return self._merge_digits(index.func(*arguments))
+
+    def _merge_digits(self, index: sympy.Expr) -> sympy.Expr:
+        """Join neighbouring digits whose coefficients line up, so that each index has one spelling."""
+        if not isinstance(index, sympy.Add | sympy.Mul):
+            return index
+        parts = sympy.Add.make_args(_distribute(index))
+        other = sympy.Add(*(part for part in parts if self.terms(part) is None))
+        linear = self.terms(sympy.Add(*parts) - other)
+        assert linear is not None
+        terms, constant = linear
+        while pair := next(self._joinable(terms), None):  # type: ignore[call-overload]
+            low, high = pair
+            del terms[high]
+            step, joined = terms.pop(low), low._replace(length=low.length * high.length)
+            terms[joined] = terms.get(joined, 0) + step
+        return sympy.Add(other, constant, *(step * self.symbol(digit) for digit, step in terms.items()))
+
+    @staticmethod
+    def _joinable(terms: Terms) -> Iterable[tuple[Digit, Digit]]:
+        for low, step in terms.items():
+            for high, high_step in terms.items():
+                if (
+                    low.axis is high.axis
+                    and _equal(high.divisor, low.divisor * low.length)
+                    and _equal(high_step, step * low.length)
+                ):
+                    yield low, high
+
+    def stride(self, index: sympy.Expr, axis: Axes) -> int:
+        """About how far `index` moves for one step along `axis`. For tuning only."""
+        sizevars = V.graph.sizevars
+        origin = {s: sympy.S.Zero for s in index.free_symbols if s in self._digits or s.name[:3] == "ind"}
+        lowest = {self.symbol(d): sympy.S.One for d in self.digits(index) if d[:2] == (axis, 1)}
+        return abs(sizevars.optimization_hint(index.xreplace(origin | lowest) - index.xreplace(origin)))
+
+    def spell_out(self, index: sympy.Expr, names: dict[Axes, sympy.Expr]) -> sympy.Expr:
+        """Replace digits by the divisions and remainders of `names` that a kernel evaluates."""
+
+        def spelled(digit: Digit) -> sympy.Expr:
+            if _equal(digit.divisor * digit.length, self.size(digit.axis)):
+                return FloorDiv(names[digit.axis], digit.divisor)
+            return ModularIndexing(names[digit.axis], digit.divisor, digit.length)
+
+        return index.xreplace({self.symbol(digit): spelled(digit) for digit in self.digits(index)})

@@ -1,0 +1,127 @@
+"""Write a planned row group into the graph's wrapper: allocations, kernel definitions and launches."""
+
+from __future__ import annotations
+
+import sympy
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
+from torch._inductor import ir, metrics
+from torch._inductor.codecache import code_hash, get_path
+from torch._inductor.codegen.common import WorkspaceArg, WorkspaceZeroMode
+from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.utils import get_kernel_metadata
+from torch._inductor.virtualized import V
+
+from . import decisions
+from .inplace import reusable_inputs
+from .render import KERNEL_NAME, Launch, Rendering, render
+from .scheduling import FusedNorm, PlannedGroup
+from .signature import KernelEnvironment
+
+
+def emit(scheduling: TritonScheduling, node: FusedNorm) -> None:
+    planned, wrapper = node.planned, V.graph.wrapper_code
+    printer = planned.printer
+    V.graph.removed_buffers |= planned.removed
+    printer.inplace_update_buffers = reusable_inputs(node)
+    overwritten = {*printer.mutations, *printer.inplace_update_buffers.values()}
+    environment = KernelEnvironment.of(planned.group.device)
+    rendering = render(
+        planned.program,
+        planned.plan,
+        environment,
+        frozenset(each.name for each in planned.program.arguments if each.value in overwritten),
+    )
+    with V.set_kernel_handler(printer):
+        for member in planned.group.nodes:
+            if not member.get_buffer_names() <= planned.removed:
+                member.mark_run()
+    workspaces = {
+        name: WorkspaceArg(
+            count=sympy.S(count),
+            zero_mode=WorkspaceZeroMode.UNINITIALIZED,
+            device=planned.group.device,
+            outer_name=WorkspaceArg.unique_name(),
+            dtype=torch.float32,
+        )
+        for name, count in rendering.workspaces.items()
+    }
+    # An input that an output has taken over is now known by the output's name.
+    renamed = {old: new for new, old in printer.inplace_update_buffers.items()}
+    renamed |= {name: workspace.outer_name for name, workspace in workspaces.items()}
+    for workspace in workspaces.values():
+        wrapper.generate_workspace_allocation(workspace)
+    for launch in rendering.launches:
+        _call(scheduling, planned, launch, renamed)
+    for workspace in workspaces.values():
+        wrapper.generate_workspace_deallocation(workspace)
+    scheduling.free_buffers_in_scheduler()
+    counters["inductor_xpu_norm"]["templated"] += len(rendering.launches)
+    metrics.generated_kernel_count += len(rendering.launches)
+    decisions.record(_decision(planned, environment, rendering))
+
+
+def _call(scheduling: TritonScheduling, planned: PlannedGroup, launch: Launch, renamed: dict[str, str]) -> None:
+    wrapper = V.graph.wrapper_code
+    name = _define(scheduling, planned, launch)
+    values, types = [], []
+    for argument in launch.arguments:
+        values.append(renamed.get(argument.value, argument.value))
+        if not isinstance(argument.value, str):
+            types.append(type(argument.value))
+        else:
+            types.append(torch.float32 if argument.name == argument.value else V.graph.get_dtype(argument.value))
+    if launch.programs is not None:
+        grid = [sympy.S(launch.programs), sympy.S.One, sympy.S.One]
+        values += grid
+        types += map(type, grid)
+    wrapper.write_triton_header_once()
+    scheduling.codegen_comment(planned.group.nodes, name)
+    wrapper.generate_kernel_call(
+        name,
+        values,
+        triton=True,
+        arg_types=types,
+        triton_meta=launch.triton_meta,
+        inductor_meta=launch.inductor_meta | {"kernel_name": name},
+    )
+
+
+def _define(scheduling: TritonScheduling, planned: PlannedGroup, launch: Launch) -> str:
+    wrapper = V.graph.wrapper_code
+    if launch.source not in wrapper.src_to_kernel:
+        direction = "backward" if any(norm.is_backward for norm in planned.norms) else "forward"
+        model = inductor_config.aot_inductor.model_name_for_generated_files
+        parts = [model, "triton_xpu_norm", direction, launch.label, wrapper.next_kernel_suffix()]
+        name = wrapper.src_to_kernel[launch.source] = "_".join(filter(None, parts))
+        source = launch.source.replace(KERNEL_NAME, name)
+        path = get_path(code_hash(source.strip()), "py")[2]
+        scheduling._emit_kernel_to_wrapper(
+            wrapper, planned.printer, source, name, name, planned.group.nodes, path, get_kernel_metadata
+        )
+    return wrapper.src_to_kernel[launch.source]
+
+
+def _decision(planned: PlannedGroup, environment: KernelEnvironment, rendering: Rendering) -> decisions.Templated:
+    program, hint = planned.program, V.graph.sizevars.optimization_hint
+    origins = sorted({origin for node in planned.group.nodes for origin in node.node.get_origins()})
+    spellings = (origin.meta.get("original_aten", origin.target) for origin in origins if origin.op == "call_function")
+    buffers = {each.name: V.graph.try_get_buffer(each.value) for each in program.arguments if each.type[0] == "*"}
+    sizes = [program.rows_size, program.width_size, *(a.value for a in program.arguments if a.name not in buffers)]
+    return decisions.Templated(
+        norms=planned.norms,
+        neighbours=tuple(dict.fromkeys(getattr(op, "__name__", str(op)).split(".")[0] for op in spellings)),
+        profile=planned.profile,
+        problem=planned.problem,
+        plan=planned.plan,
+        program=program,
+        environment=environment,
+        rendering=rendering,
+        buffer_sizes={name: hint(_storage_size(buffer)) for name, buffer in buffers.items()},
+        size_hints={s: hint(s) for size in sizes if isinstance(size, sympy.Expr) for s in size.free_symbols},
+    )
+
+
+def _storage_size(buffer: ir.IRNode) -> sympy.Expr:
+    return buffer.get_layout().storage_size()

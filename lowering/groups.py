@@ -1,0 +1,176 @@
+"""Grow a norm's reduction into a row group: every neighbour that provably fits in the same pass."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+
+from torch._inductor.dependencies import MemoryDep, WeakDep
+from torch._inductor.scheduler import BaseSchedulerNode, Scheduler, SchedulerNode
+from torch._inductor.utils import sympy_product
+from torch._inductor.virtualized import V
+
+from . import compat
+from .digits import Digit, RowSpace
+from .members import Access, Loop, Member, Role, placements
+from .ordering import Ordering
+from .program import Axes
+
+MAX_MEMBERS = 64  # Inductor's own `max_fusion_size`
+MAX_COLUMN_SUMS = 6  # each takes a register for every element of the tile
+MAX_TRANSPOSED_WIDTH = 1024  # beyond it a tile holds too few rows to fill a cache line of a transpose
+
+
+class Neighbourhood:
+    """Who reads and writes each buffer of a graph, among the nodes that a row group could take in."""
+
+    def __init__(self, scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> None:
+        self.scheduler = scheduler
+        self.ordering = Ordering(scheduler, nodes)
+        self.free = {node for node in nodes if type(node) is SchedulerNode and not node.is_template()}
+        self._loops: dict[SchedulerNode, Loop | None] = {}
+        self._touching: dict[str, list[SchedulerNode]] = defaultdict(list)
+        for node in nodes:
+            if node in self.free and not V.graph.no_fuse_buffer_names & node.get_buffer_names():
+                for name in {dep.name for dep in node.read_writes.reads_and_writes()}:
+                    self._touching[scheduler.mutation_real_name.get(name, name)].append(node)
+
+    def loop(self, node: SchedulerNode) -> Loop | None:
+        if node not in self._loops:
+            self._loops[node] = Loop.of(node)
+        return self._loops[node]
+
+    def touching(self, buffer: str) -> list[SchedulerNode]:
+        return [node for node in self._touching[buffer] if node in self.free]
+
+
+class RowGroup:
+    """Loops that one kernel can run row by row, with the same result as running them one after another."""
+
+    def __init__(self, seed: Loop, neighbourhood: Neighbourhood) -> None:
+        self.space = RowSpace(sympy_product(seed.sizes[: seed.kept]), sympy_product(seed.sizes[seed.kept :]))
+        self.device = seed.nodes[0].get_device()
+        self.members: list[Member] = []
+        self.nodes: list[SchedulerNode] = []
+        self.segment: Digit | None = None
+        self._neighbourhood = neighbourhood
+        self._accesses: dict[str, list[tuple[Member, Access]]] = defaultdict(list)
+        self._add(next(placements(seed, self.space, [])))
+
+    def grow(self, excluded: frozenset[SchedulerNode] = frozenset()) -> None:
+        # A node can become admissible once the nodes between it and the group have joined.
+        while any([self._admit(node) for node in self._neighbours() if node not in excluded]):  # noqa: C419
+            pass
+
+    def _add(self, member: Member) -> None:
+        self.members = sorted([*self.members, member], key=lambda each: each.order)
+        self.nodes = sorted([*self.nodes, *member.loop.nodes], key=lambda node: node.min_order)
+        self.segment = self.segment or member.segment
+        for access in member.accesses:
+            self._accesses[access.buffer].append((member, access))
+
+    def _is_worth_sharing(self, access: Access) -> bool:
+        """Not weights, which many unrelated kernels read."""
+        return access.is_store or self.space.is_per_element(access.index)
+
+    def _neighbours(self) -> list[SchedulerNode]:
+        found = set()
+        for buffer, accesses in self._accesses.items():
+            shared = any(self._is_worth_sharing(access) for _, access in accesses)
+            per_row = any(self.space.axes(access.index) is Axes.ROW for _, access in accesses)
+            for node in self._neighbourhood.touching(buffer):
+                if shared or (per_row and buffer in node.get_buffer_names()):
+                    found.add(node)
+        return sorted(found - set(self.nodes), key=lambda node: node.min_order)
+
+    def _admit(self, node: SchedulerNode) -> bool:
+        if node in self.nodes or len(self.members) >= MAX_MEMBERS or node.get_device() != self.device:
+            return False
+        loop = self._neighbourhood.loop(node)
+        if loop is None or not compat.share_stream(self._neighbourhood.scheduler, node, self.nodes[0]):
+            return False
+        known = [access for own in loop.accesses for _, access in self._accesses.get(own.buffer, [])]
+        for member in placements(loop, self.space, dict.fromkeys(known)):
+            if self._pays(member) and self._fits_column_sums(member) and self._is_hazard_free(member):
+                if self._neighbourhood.ordering.would_cycle([*self.nodes, *loop.nodes]):
+                    return False
+                self._add(member)
+                return True
+        return False
+
+    def _meetings(self, member: Member) -> Iterator[tuple[Access, Member, Access]]:
+        for ours in member.accesses:
+            for other, theirs in self._accesses.get(ours.buffer, []):
+                yield ours, other, theirs
+
+    def _pays(self, member: Member) -> bool:
+        if self._transposes(member) and not self._transposes(self.members[0]):
+            width = V.graph.sizevars.optimization_hint(self.space.width)
+            if width > MAX_TRANSPOSED_WIDTH:
+                return False
+        return any(
+            ours.index == theirs.index and (self._is_worth_sharing(ours) or theirs.is_store)
+            for ours, _, theirs in self._meetings(member)
+        )
+
+    def _transposes(self, member: Member) -> bool:
+        return any(is_transposed(access, self.space) for access in member.accesses)
+
+    def _fits_column_sums(self, member: Member) -> bool:
+        if member.role is Role.COLUMN_SUM:
+            sums = sum(each.role is Role.COLUMN_SUM for each in self.members)
+            return sums < MAX_COLUMN_SUMS and (not member.segment or self.segment in (None, member.segment))
+        if member.role is Role.AFTER_COLUMN_SUM:
+            # It runs where its one sum is finished, after the rows are gone.
+            sources = {other for _, other, theirs in self._meetings(member) if theirs.is_store}
+            return (
+                len(sources) == 1
+                and all(s.axes is Axes.COLUMN and s.segment == member.segment for s in sources)
+                and all(source.order < member.order for source in sources)
+            )
+        return True
+
+    def _is_hazard_free(self, member: Member) -> bool:
+        """A buffer that the group writes may only be touched by the iteration that writes that element."""
+        mutates = any(output.get_mutations() for node in member.loop.nodes for output in node.get_outputs())
+        if mutates and member.axes is not Axes.ELEMENT:
+            return False  # per-row values are loaded by several warps, which do not wait for each other
+        own = [(a, member, b) for a, b in itertools.combinations(member.accesses, 2) if a.buffer == b.buffer]
+        for ours, other, theirs in (*self._meetings(member), *own):
+            if not (ours.is_store or theirs.is_store):
+                continue
+            if ours.is_scatter or theirs.is_scatter or ours.index != theirs.index:
+                return False
+            if other is not member:
+                first, second = sorted((member, other), key=lambda each: each.order)
+                if (first.axes is Axes.COLUMN) != (second.role is Role.AFTER_COLUMN_SUM):
+                    return False
+        return all(_has_only_visible_order(*pair) for o in self.members for pair in ((member, o), (o, member)))
+
+
+def is_transposed(access: Access, space: RowSpace) -> bool:
+    """Whether the access is contiguous from row to row, not from column to column."""
+    return (
+        space.axes(access.index) is Axes.ELEMENT
+        and space.stride(access.index, Axes.COLUMN) > 1
+        and space.stride(access.index, Axes.ROW) == 1
+    )
+
+
+def _has_only_visible_order(later: Member, earlier: Member) -> bool:
+    """False if Inductor orders the two for a reason that their loads and stores do not show: an alias."""
+    scheduler = V.graph.scheduler
+    outputs = {name for node in earlier.loop.nodes for name in node.get_buffer_names()}
+    shared = {a.buffer for a in later.accesses} & {a.buffer for a in earlier.accesses}
+    for node in later.loop.nodes:
+        for dep in node.unmet_dependencies:
+            if dep.name not in outputs:
+                continue
+            name = dep.mutating_buf if isinstance(dep, WeakDep) else dep.name
+            if scheduler.mutation_real_name.get(name, name) not in shared:
+                return False
+            touched = (scheduler.name_to_buf.get(a.buffer) for a in (*earlier.accesses, *later.accesses))
+            if not isinstance(dep, MemoryDep) and any(buffer and buffer.get_aliases() for buffer in touched):
+                return False
+    return True

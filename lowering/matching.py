@@ -1,0 +1,49 @@
+"""The joint-graph pass: decide which of the norms found are ours, and tag them."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from . import decisions, patterns, profiles, selfcheck
+from .patterns import Found
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def match_norms(module: GraphModule) -> None:
+    accepted = []
+    for found in patterns.find_norms(module.graph):
+        reason = _reason_to_decline(found)
+        decisions.record(decisions.Matched(found.norm, declined=reason))
+        if reason is None:
+            accepted.append(found)
+    patterns.tag(module.graph, accepted)
+    if accepted:
+        counters["inductor_xpu_norm"]["matched"] += len(accepted)
+
+
+def _reason_to_decline(found: Found) -> str | None:
+    value = found.value
+    device = profiles.target_of(value.device)
+    width = math.prod(value.shape[dim] for dim in found.norm.dims)
+    if device.type not in ("xpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+        return f"it runs on {'ROCm' if device.type == 'cuda' else device.type}"
+    if getattr(inductor_config, f"{device.type}_backend") != "triton":
+        return "Inductor's backend for this device is not Triton"
+    if not inductor_config.triton.codegen_upcast_to_fp32:
+        return "Inductor is set to compute in half precision"
+    if value.dtype not in _DTYPES:
+        return f"it computes in {value.dtype}"
+    if statically_known_true(value.numel() == 0):
+        return "it is empty"
+    if statically_known_true(width < inductor_config.unroll_reductions_threshold):
+        return "it is so narrow that Inductor unrolls it into pointwise code"
+    if not selfcheck.is_trusted(device):
+        return "the templates failed their self-check on this device"
+    return None

@@ -1,0 +1,195 @@
+"""Place one scheduler node in a row space: which row and column does each of its iterations handle?"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import sympy
+from torch._inductor import ir
+from torch._inductor.loop_body import LoopBody, MemoryUsageType
+from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.utils import sympy_product
+from torch._inductor.virtualized import V
+
+from .digits import Digit, RowSpace, linear_terms, tiles
+from .program import Axes
+
+
+class Role(enum.Enum):
+    POINTWISE = enum.auto()  # one value for each element, or for each row
+    ROW_REDUCTION = enum.auto()
+    COLUMN_SUM = enum.auto()
+    AFTER_COLUMN_SUM = enum.auto()  # a cast or a scale of the finished sum
+
+
+@dataclass(frozen=True)
+class Access:
+    buffer: str  # the allocation's name: a mutated buffer keeps it
+    index: sympy.Expr
+    is_store: bool
+    is_scatter: bool  # through a loaded index, or atomic: the index does not identify an element
+
+
+@dataclass(frozen=True)
+class Loop:
+    """The loop nest of a node. A sum that Inductor split in two nodes is one loop again."""
+
+    nodes: tuple[SchedulerNode, ...]
+    body: LoopBody
+
+    @classmethod
+    def of(cls, node: SchedulerNode) -> Loop | None:
+        buffer = node.node
+        if not isinstance(buffer, ir.ComputedBuffer):
+            return None
+        if buffer._split_size is None:
+            return cls((node,), node._body)
+        users = [user.node for user in node.get_outputs()[0].users]
+        if len(users) != 1 or type(users[0]) is not SchedulerNode or users[0].node._split_size is not None:
+            return None
+        final = users[0].node
+        whole = dataclasses.replace(
+            final.data,
+            inner_fn=buffer._original_inner_fn,
+            ranges=buffer._original_ranges,
+            reduction_ranges=buffer._original_reduction_ranges,
+        )
+        unsplit = ir.ComputedBuffer(name=final.name, layout=final.layout, data=whole)
+        return cls((node, users[0]), unsplit.get_default_sizes_body()[1])
+
+    @functools.cached_property
+    def sizes(self) -> list[sympy.Expr]:
+        return [V.graph.sizevars.simplify(size) for size in self.body.var_ranges.values()]
+
+    @property
+    def kept(self) -> int:
+        """How many of `sizes` are not reduced."""
+        return sum(variable in self.body.var_ranges for variable in self.body.iter_vars)
+
+    @property
+    def reduction_type(self) -> str | None:
+        return self.nodes[-1].node.get_reduction_type()
+
+    @functools.cached_property
+    def accesses(self) -> list[Access]:
+        real_name = V.graph.scheduler.mutation_real_name
+        accesses = []
+        for usage in (MemoryUsageType.LOAD, MemoryUsageType.STORE, MemoryUsageType.STORE_REDUCTION):
+            for entry in self.body.memory_usage[usage]:
+                index = V.graph.sizevars.simplify(self.body.indexing_exprs[entry.index_name])
+                is_scatter = bool(entry.mode or index.free_symbols & set(self.body.indirect_vars))
+                name = real_name.get(entry.buffer_name, entry.buffer_name)
+                accesses.append(Access(name, index, usage is not MemoryUsageType.LOAD, is_scatter))
+        return accesses
+
+
+@dataclass(frozen=True)
+class Member:
+    """A loop whose iterations map one to one onto the elements, rows or columns of a row space."""
+
+    loop: Loop
+    coordinates: tuple[sympy.Expr, ...]  # its loop variables, in digits
+    role: Role
+    axes: Axes  # what its results vary with
+    segment: Digit | None  # the part of the row number that a column sum keeps
+    accesses: tuple[Access, ...]  # in digits
+
+    @property
+    def order(self) -> int:
+        return self.loop.nodes[-1].min_order
+
+
+def placements(loop: Loop, space: RowSpace, known: Iterable[Access]) -> Iterator[Member]:
+    """The ways to run `loop` in `space`: in its natural order, or in step with one of the `known` accesses."""
+    kept, reduced = loop.sizes[: loop.kept], loop.sizes[loop.kept :]
+    tried: list[Sequence[sympy.Expr] | None] = [None]
+
+    def candidates() -> Iterator[Sequence[sympy.Expr] | None]:
+        if not reduced:
+            for flat in (space.row * space.width + space.column, space.row, space.column):
+                yield space.unflatten(flat, kept)
+        else:
+            for outer, inner in ((space.row, space.column), (space.column, space.row)):
+                first, second = space.unflatten(outer, kept), space.unflatten(inner, reduced)
+                yield None if first is None or second is None else first + second
+        for theirs in known:
+            for ours in loop.accesses:
+                if ours.buffer == theirs.buffer and not (ours.is_scatter or theirs.is_scatter):
+                    yield _in_step_with(loop, ours.index, theirs.index, space)
+
+    for coordinates in candidates():
+        if coordinates not in tried:
+            tried.append(coordinates)
+            assert coordinates is not None
+            if member := _member(loop, coordinates, space):
+                yield member
+
+
+def _in_step_with(
+    loop: Loop, index: sympy.Expr, target: sympy.Expr, space: RowSpace
+) -> list[sympy.Expr] | None:
+    """Solve `index(loop variables) == target` by dividing by each stride, the largest first."""
+    sizes = dict(zip(loop.body.var_ranges, loop.sizes, strict=True))
+    linear = linear_terms(index, sizes)
+    if linear is None:
+        return None
+    strides, offset = linear
+    rest, solved = target - offset, {}
+    for variable in sorted(strides, key=lambda v: -V.graph.sizevars.optimization_hint(strides[v])):
+        if (divided := space.divmod(rest, strides[variable])) is None:
+            return None
+        solved[variable], rest = divided
+    # Variables that the access broadcasts over can only be the columns of a per-row value.
+    broadcast = [variable for variable in sizes if variable not in solved]
+    columns = space.unflatten(space.column, [sizes[v] for v in broadcast]) if broadcast else []
+    if rest != 0 or columns is None:
+        return None
+    solved.update(zip(broadcast, columns, strict=True))
+    return [solved[variable] for variable in sizes]
+
+
+def _member(loop: Loop, coordinates: Sequence[sympy.Expr], space: RowSpace) -> Member | None:
+    for coordinate, size in zip(coordinates, loop.sizes, strict=True):
+        linear = space.terms(coordinate)
+        if not linear or linear[1] != 0 or not tiles([(c, d.length) for d, c in linear[0].items()], size):
+            return None
+    kept = [digit for coordinate in coordinates[: loop.kept] for digit in space.digits(coordinate)]
+    reduced = [digit for coordinate in coordinates[loop.kept :] for digit in space.digits(coordinate)]
+
+    def on(axis: Axes, digits: list[Digit]) -> list[Digit]:
+        return [digit for digit in digits if digit.axis is axis]
+
+    def covers(axis: Axes, digits: list[Digit]) -> bool:
+        return tiles([digit[1:] for digit in on(axis, digits)], space.size(axis))
+
+    all_rows, all_columns = covers(Axes.ROW, kept + reduced), covers(Axes.COLUMN, kept + reduced)
+    if bool(reduced) != bool(loop.reduction_type):
+        return None
+    segment = _joined(on(Axes.ROW, kept))
+    is_per_column = covers(Axes.COLUMN, kept) and (segment is not None or not on(Axes.ROW, kept))
+    if not reduced and all_rows and (all_columns or not on(Axes.COLUMN, kept)):
+        role, axes, segment = Role.POINTWISE, Axes.ELEMENT if all_columns else Axes.ROW, None
+    elif all_rows and all_columns and covers(Axes.COLUMN, reduced) and not on(Axes.ROW, reduced):
+        role, axes, segment = Role.ROW_REDUCTION, Axes.ROW, None
+    elif all_rows and all_columns and is_per_column and loop.reduction_type == "sum":
+        role, axes = Role.COLUMN_SUM, Axes.COLUMN
+    elif not reduced and is_per_column:
+        role, axes = Role.AFTER_COLUMN_SUM, Axes.COLUMN
+    else:
+        return None
+    values = dict(zip(loop.body.var_ranges, coordinates, strict=True))
+    accesses = [dataclasses.replace(a, index=space.normalize(a.index.xreplace(values))) for a in loop.accesses]
+    return Member(loop, tuple(coordinates), role, axes, segment, tuple(accesses))
+
+
+def _joined(digits: list[Digit]) -> Digit | None:
+    """The one digit that adjacent `digits` amount to."""
+    length = sympy_product(digit.length for digit in digits)
+    for lowest in digits:
+        if tiles([(digit.divisor / lowest.divisor, digit.length) for digit in digits], length):
+            return lowest._replace(length=length)
+    return None

@@ -1,0 +1,232 @@
+"""Find norms by their structure in the joint forward and backward graph, and tag their reductions.
+
+Every spelling has become functional ATen by now. Nothing is rewritten: a tag only tells the scheduler
+where to start a row group, so a match can change how a graph is compiled but not what it computes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._inductor.pattern_matcher import (
+    Arg,
+    CallFunction,
+    Match,
+    PatternMatcherPass,
+    register_graph_pattern,
+)
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+TAG = "inductor_xpu_norm"
+_CASTS = {prims.convert_element_type.default, aten.alias.default, aten.clone.default, aten.detach.default}
+_VIEWS = {aten.view.default, aten.reshape.default, aten.unsqueeze.default, aten.expand.default}
+_MULTIPLY = {aten.mul.Tensor, aten.mul.Scalar}
+_DIVIDE = {aten.div.Tensor, aten.div.Scalar}
+_GUARDS = {aten.add.Tensor, aten.add.Scalar, aten.clamp_min.default, aten.maximum.default}
+_SUMS = {aten.sum.dim_IntList, aten.mean.dim}
+_VARIANCES = {aten.var_mean.correction, aten.var.correction}
+_OTHER_NORMS = re.compile("batch_norm|group_norm|instance_norm|weight_norm")
+
+
+@dataclass(frozen=True)
+class Norm:
+    """The tag on the reductions of one norm."""
+
+    name: str  # of its root's node, unique within a graph
+    kind: str  # "layer_norm" or "rms_norm"
+    shape: tuple[str, ...]
+    dims: tuple[int, ...]
+    module: str
+    source: str
+    is_backward: bool = False
+
+
+@dataclass(frozen=True)
+class Found:
+    norm: Norm
+    data: Node  # what is normalized, before any cast or centring
+    statistic: Node  # the reduction under the root
+    root: Node
+    scaled: tuple[Node, ...]  # the products of the data and the root
+
+    @property
+    def value(self) -> torch.Tensor:
+        return self.statistic.args[0].meta["val"]
+
+
+def find_norms(graph: Graph) -> list[Found]:
+    found: list[Found] = []
+    patterns = PatternMatcherPass(pass_name="xpu_norm")
+
+    def on_root(match: Match, *_: Any) -> None:
+        if norm := _norm_under(match.output_node()):
+            found.append(norm)
+
+    roots = [CallFunction(op, Arg()) for op in (aten.rsqrt.default, aten.sqrt.default)]
+    roots += [CallFunction(aten.pow.Tensor_Scalar, Arg(), exponent) for exponent in (-0.5, 0.5)]
+    for root in roots:
+        register_graph_pattern(root, pass_dict=patterns)(on_root)
+    patterns.apply(graph)
+    return sorted({each.statistic: each for each in found}.values(), key=lambda each: each.root)
+
+
+def tag(graph: Graph, norms: list[Found]) -> None:
+    """Tag each norm's statistic, and the row sums that autograd derived from its nodes."""
+    by_sequence: dict[int, list[Found]] = {}
+    for found in norms:
+        for reduction in _forward_reductions(found):
+            reduction.meta[TAG] = found.norm
+        for node in (found.root, *found.scaled, *_between(found)):
+            by_sequence.setdefault(node.meta.get("seq_nr", -1), []).append(found)
+    by_sequence.pop(-1, None)
+    for node in (node for target in _SUMS for node in graph.find_nodes(op="call_function", target=target)):
+        for found in by_sequence.get(node.meta.get("seq_nr"), []):
+            if node.meta.get("partitioner_tag") == "is_backward" and _reduces_like(node, found):
+                node.meta[TAG] = dataclasses.replace(found.norm, is_backward=True)
+
+
+def untag(graph: Graph) -> None:
+    for node in graph.nodes:
+        node.meta.pop(TAG, None)
+
+
+def tags(graph: Graph) -> list[tuple[str, Norm]]:
+    return [(node.name, node.meta[TAG]) for node in graph.nodes if TAG in node.meta]
+
+
+def _norm_under(root: Node) -> Found | None:
+    """Match `data * rsqrt(mean(data ** 2) + eps)`, or its variant with a variance, an L2 norm or a division."""
+    statistic = _statistic_under(root.args[0])
+    if statistic is None or _OTHER_NORMS.search(str(root.meta.get("original_aten"))):
+        return None
+    if statistic.target in _VARIANCES:
+        data = statistic.args[0] if statistic.kwargs.get("correction") == 0 else None
+    else:
+        data = _squared(uncast(statistic.args[0]))
+    dims = _dims(statistic)
+    if data is None or not _is_feature_axis(dims, statistic.args[0].meta["val"].dim()):
+        return None
+    uncentred = _uncentred(data)
+    scaled = tuple(node for node, other in _scalings(root) if _derives_from(other, uncentred))
+    if not scaled:
+        return None
+    is_centred = statistic.target in _VARIANCES or uncentred is not uncast(data)
+    shape = tuple(str(size) for size in statistic.args[0].meta["val"].shape)
+    norm = Norm(root.name, "layer_norm" if is_centred else "rms_norm", shape, dims, *_whereabouts(root))
+    return Found(norm, uncentred, statistic, root, scaled)
+
+
+def uncast(node: Any) -> Any:
+    while isinstance(node, Node) and node.target in _CASTS:
+        node = node.args[0]
+    return node
+
+
+def _is_scalar(value: Any) -> bool:
+    example = value.meta.get("val") if isinstance(value, Node) else value
+    return not isinstance(example, torch.Tensor) or statically_known_true(example.numel() == 1)
+
+
+def _statistic_under(node: Any, depth: int = 8) -> Node | None:
+    """The reduction behind casts, views, eps and a division by the width."""
+    if not isinstance(node, Node) or node.op != "call_function" or not depth:
+        return None
+    if node.target in _SUMS | _VARIANCES:
+        return node
+    operands = node.args[:1]
+    if node.target in _GUARDS | _MULTIPLY and _is_scalar(node.args[0]):
+        operands = node.args[:2]
+    elif node.target in _GUARDS | _MULTIPLY | _DIVIDE:
+        operands = operands if _is_scalar(node.args[1]) else ()
+    elif node.target not in _CASTS | _VIEWS and not (node.target.__name__ == "getitem" and node.args[1] == 0):
+        return None
+    return next(filter(None, (_statistic_under(operand, depth - 1) for operand in operands)), None)
+
+
+def _squared(node: Node) -> Node | None:
+    if node.target is aten.pow.Tensor_Scalar and node.args[1] == 2:
+        base = node.args[0]
+        return base.args[0] if base.target is aten.abs.default else base
+    if node.target is aten.mul.Tensor and _uncentred(node.args[0]) is _uncentred(node.args[1]):
+        return node.args[0]
+    return None
+
+
+def _uncentred(node: Any) -> Any:
+    """`x` of `x - mean(x)`; anything else without its casts."""
+    node = uncast(node)
+    if isinstance(node, Node) and node.target is aten.sub.Tensor:
+        mean = _statistic_under(node.args[1])
+        if mean is not None and uncast(mean.args[0]) is uncast(node.args[0]):
+            return uncast(node.args[0])
+    return node
+
+
+def _dims(reduction: Node) -> tuple[int, ...]:
+    rank = reduction.args[0].meta["val"].dim()
+    dims = reduction.args[1] if len(reduction.args) > 1 else reduction.kwargs.get("dim")
+    return tuple(sorted(dim % rank for dim in dims or range(rank))) if rank else ()
+
+
+def _is_feature_axis(dims: tuple[int, ...], rank: int) -> bool:
+    """Trailing dimensions, or one channel dimension. Statistics across the batch are another norm's."""
+    return bool(dims) and (dims == tuple(range(rank - len(dims), rank)) or (len(dims) == 1 and dims != (0,)))
+
+
+def _scalings(node: Node, depth: int = 5) -> Iterator[tuple[Node, Node]]:
+    """Each product or quotient of `node`, with its other operand."""
+    for user in node.users if depth else ():
+        others = [other for other in user.all_input_nodes if other is not node and not _is_scalar(other)]
+        if user.meta.get("partitioner_tag") == "is_backward":
+            continue
+        if user.target in _MULTIPLY | _DIVIDE and others:
+            yield user, others[0]
+        elif user.target in _CASTS | _VIEWS | _GUARDS | _MULTIPLY | _DIVIDE | {aten.reciprocal.default}:
+            yield from _scalings(user, depth - 1)
+
+
+def _derives_from(node: Node, data: Node, depth: int = 3) -> bool:
+    node = uncast(node)
+    if node is data or not depth:
+        return node is data
+    is_affine = node.target in _MULTIPLY | _VIEWS | {aten.sub.Tensor}
+    return is_affine and any(_derives_from(each, data, depth - 1) for each in node.all_input_nodes)
+
+
+def _between(found: Found) -> list[Node]:
+    """An explicit broadcast of the root, whose gradient is the row sum."""
+    return [each for node in found.scaled for each in node.all_input_nodes if each.target is aten.expand.default]
+
+
+def _forward_reductions(found: Found) -> Iterator[Node]:
+    yield found.statistic
+    views = [found.data]
+    for node in views:
+        views += (user for user in node.users if user.target in _CASTS)
+        yield from (user for user in node.users if user.target in _SUMS and _reduces_like(user, found))
+
+
+def _reduces_like(node: Node, found: Found) -> bool:
+    """The same rows as the norm's. A broadcast's gradient also sums over leading dimensions of size 1."""
+    shape = node.args[0].meta["val"].shape
+    if len(shape) != found.value.dim() or not statically_known_true(sym_eq(shape, found.value.shape)):
+        return False
+    return all(statically_known_true(shape[dim] == 1) for dim in set(_dims(node)) ^ set(found.norm.dims))
+
+
+def _whereabouts(node: Node) -> tuple[str, str]:
+    """The module's path, and the innermost source line outside torch."""
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    module = re.sub(r"^L\['\w+'\]\.?|_modules\['|'\]", "", stack[-1][0]) if stack else ""
+    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + os.sep)]
+    return module, ":".join((outside or frames)[-1]) if frames else ""

@@ -1,0 +1,45 @@
+"""Which device a graph is compiled for, and that device's profile."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from .. import heuristics
+from ..heuristics import DeviceProfile
+
+_offline: contextvars.ContextVar[DeviceProfile | None] = contextvars.ContextVar("offline_profile", default=None)
+
+
+@contextlib.contextmanager
+def pretending(profile: DeviceProfile) -> Iterator[None]:
+    """Compile CPU tensors as if they were on the device of `profile`."""
+    token = _offline.set(profile)
+    try:
+        yield
+    finally:
+        _offline.reset(token)
+
+
+def is_offline() -> bool:
+    return _offline.get() is not None
+
+
+def target_of(device: torch.device) -> torch.device:
+    profile = _offline.get()
+    return torch.device(profile.device_type, 0) if profile and device.type == "cpu" else device
+
+
+def profile_of(device: torch.device) -> DeviceProfile:
+    return _offline.get() or _queried(device)
+
+
+@functools.cache
+def _queried(device: torch.device) -> DeviceProfile:
+    if device.type == "xpu":
+        return heuristics.profile_from_xpu(torch.xpu.get_device_properties(device))
+    return heuristics.profile_from_cuda(torch.cuda.get_device_properties(device))

@@ -1,0 +1,161 @@
+"""Render a row group under a plan. It is a pure function, so sweeps and offline builds use it as well."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jinja2
+import jinja2.ext
+import sympy
+from torch.utils._sympy.functions import CeilDiv
+
+from ..heuristics import LaunchConfig, Plan, Walk
+from . import compat
+from .program import Argument, RowProgram
+from .signature import KernelEnvironment
+from .splice import Splicer
+
+KERNEL_NAME = "xpu_norm_kernel"  # stands in until the graph has numbered the kernel
+_TEMPLATES = {Walk.RESIDENT: "resident_rows", Walk.LOOPED: "looped_rows", Walk.SPLIT: "split_rows"}
+
+
+class _KeepIndentation(jinja2.ext.Extension):
+    """An expression that stands alone on a line keeps that line's indentation on all of its own lines."""
+
+    def preprocess(self, source: str, name: str | None, filename: str | None = None) -> str:
+        alone = re.compile(r"^( +)\{\{ ((?:(?!\}\}).)*) \}\}$", re.MULTILINE)
+        return alone.sub(lambda m: f"{m[1]}{{{{ ({m[2]}) | indent({len(m[1])}) }}}}", source)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader("inductor_xpu_norm.templates", ""),
+        extensions=[_KeepIndentation, "jinja2.ext.do"],
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+
+
+@dataclass(frozen=True)
+class Launch:
+    label: str  # the strategy, or the part of it, for the kernel's name
+    source: str  # a module that defines KERNEL_NAME
+    arguments: tuple[Argument, ...]
+    programs: sympy.Expr | None  # None: one for each block of rows, which depends on the config
+    triton_meta: dict[str, Any]
+    inductor_meta: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rendering:
+    launches: tuple[Launch, ...]
+    workspaces: dict[str, sympy.Expr]  # the fp32 elements behind each workspace argument
+
+
+def render(
+    program: RowProgram, plan: Plan, environment: KernelEnvironment, overwritten: frozenset[str] = frozenset()
+) -> Rendering:
+    """`overwritten` names the arguments whose contents the autotuner must restore after a trial."""
+    segments = program.segments.size if program.segments else sympy.S.One
+    workers = None if plan.programs is None else plan.programs * segments
+    workspaces = {}
+    if plan.sum_stages == 2:
+        workspaces["partials"] = len(program.sums) * workers * program.width_size
+    if plan.walk is Walk.SPLIT:
+        workspaces["row_partials"] = len(program.row_results) * program.rows_size * plan.tiles
+    arguments = (
+        *program.arguments,
+        *(Argument(name, "*fp32", True, name) for name in workspaces),
+        Argument("workers", "i32", False, sympy.Integer(plan.programs or 0)),
+    )
+
+    def launch(
+        template: str,
+        label: str,
+        programs: sympy.Expr | None,
+        configs: tuple[LaunchConfig, ...] = plan.configs,
+        options: Callable[[], dict[str, Any]] = lambda: compat.backend_options(plan, environment),
+        **context: Any,
+    ) -> Launch:
+        text = _environment().get_template(f"{template}.py.jinja").render(
+            program=program,
+            plan=plan,
+            fused=Splicer(program),
+            sums=program.sums,
+            place="tl.program_id(0)" + (".to(tl.int64)" if program.index_type == "tl.int64" else ""),
+            **context,
+        )
+        body = "\n".join(line for line in text.splitlines() if line.strip())
+        return _module(label, body, arguments, programs, configs, options(), environment, overwritten)
+
+    if plan.sum_stages == 1:
+        assert plan.sum_tile is not None and workers is not None
+        launches = [launch("one_stage", plan.strategy, workers + plan.sum_tile.blocks(int(program.width)))]
+    elif plan.walk is Walk.SPLIT:
+        launches = [
+            launch("split_rows", plan.strategy, workers * plan.tiles, phase=phase)
+            for phase in range(len(program.phases) + 1)
+        ]
+    else:
+        launches = [launch(_TEMPLATES[plan.walk], plan.strategy, workers)]
+    if plan.sum_stages == 2:
+        assert plan.sum_tile is not None
+        jobs = sum(segments if total.per_segment else 1 for total in program.sums)
+        blocks = CeilDiv(program.width_size, plan.sum_tile.columns)
+        config = LaunchConfig(plan.sum_tile.rows, plan.sum_tile.num_warps)
+        options = lambda: compat.backend_options(plan, environment, large_registers=False)  # noqa: E731
+        launches.append(launch("finish_sums", "finish_sums", jobs * blocks, (config,), options))
+    return Rendering(tuple(launches), workspaces)
+
+
+def _module(
+    label: str,
+    body: str,
+    offered: tuple[Argument, ...],
+    programs: sympy.Expr | None,
+    configs: tuple[LaunchConfig, ...],
+    backend_options: dict[str, Any],
+    environment: KernelEnvironment,
+    overwritten: frozenset[str],
+) -> Launch:
+    words = set(re.findall(r"\w+", body))
+    if programs is None:
+        words.add("xnumel")  # Inductor's one-dimensional grid reads it
+    arguments = tuple(argument for argument in offered if argument.name in words)
+    constants = [name for name in ("XBLOCK", "NUM_STAGES") if name in words]
+    triton_meta = {
+        "signature": {argument.name: argument.type for argument in arguments} | dict.fromkeys(constants, "constexpr"),
+        "constants": {},
+        "configs": [{(i,): [["tt.divisibility", 16]] for i, each in enumerate(arguments) if each.aligned}],
+        **environment.triton_meta,
+        **({"backend_options": backend_options} if backend_options else {}),
+    }
+    inductor_meta = {
+        **({"grid_type": "Grid1D"} if programs is None else compat.grid_as_arguments()),
+        "kernel_name": KERNEL_NAME,
+        "mutated_arg_names": sorted(overwritten & words),
+        **environment.inductor_meta,
+    }
+    shortlist = [
+        {name: value for name, value in (("XBLOCK", c.rows), ("NUM_STAGES", c.num_stages)) if name in constants}
+        | {"num_warps": c.num_warps, "num_stages": 1}
+        for c in configs
+    ]
+    source = _environment().get_template("module.py.jinja").render(
+        environment=environment,
+        arities=sorted({int(word[4:]) for word in words if re.fullmatch(r"add_\d+", word)}),
+        configs=repr(shortlist),
+        triton_meta=repr(triton_meta),
+        inductor_meta=repr(inductor_meta),
+        name=KERNEL_NAME,
+        parameters=[argument.name for argument in arguments] + [f"{name}: tl.constexpr" for name in constants],
+        body=body,
+    )
+    return Launch(label, source + "\n", arguments, programs, triton_meta, inductor_meta)

@@ -1,0 +1,2 @@
+def is_trusted(device):
+    return True

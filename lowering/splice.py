@@ -1,0 +1,125 @@
+"""Splice a row group's pointwise code into a template: each value once, and once for each column tile."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from .program import Axes, ColumnSum, Op, RowProgram, Statement
+
+Tile = int | str
+
+
+class Splicer:
+    """Templates call this as `fused`. It remembers what the kernel has computed so far."""
+
+    def __init__(self, program: RowProgram) -> None:
+        self._program = program
+        self._written: set[tuple[str, Tile | None]] = set()
+        self._per_tile = {"rindex", "rmask", *(op.name for op in program.ops.values() if op.axes & Axes.COLUMN)}
+
+    def name(self, value: str, tile: Tile | None) -> str:
+        return f"{value}_{tile}" if value in self._per_tile else value
+
+    def compute(self, values: Iterable[str], tiles: Sequence[Tile], eviction: str | None = None) -> str:
+        """The lines that make `values` available in each of `tiles`."""
+        values, lines = list(values), []
+        for tile in tiles:
+            known = [name for name in self._program.ops if self._key(name, tile) in self._written]
+            for op in self._program.needed_for(values, known):
+                if op.code is not None:
+                    self._written.add(self._key(op.name, tile))
+                    lines.append(f"{self.name(op.name, tile)} = {self._code(op, tile, eviction)}")
+                    lines += self._checks_of(op, tile)
+        return "\n".join(lines)
+
+    def compute_per_row(self, values: Iterable[str]) -> str:
+        """The part of `values` that no column changes, ahead of a loop over columns."""
+        return self.compute([op.name for op in self._program.needed_for(values) if not op.axes & Axes.COLUMN], [0])
+
+    def run(self, statements: Iterable[Statement], tiles: Sequence[Tile]) -> str:
+        """The statements that have not run yet. Without tiles, those that no column changes."""
+        statements, lines = list(statements), []
+        for tile in (None, *tiles):
+            for statement in statements:
+                if bool(statement.axes & Axes.COLUMN) == (tile is not None):
+                    lines.append(self.compute(statement.inputs, [0 if tile is None else tile]))
+                    lines += self._once(statement, tile)
+        return "\n".join(lines)
+
+    def forget(self, tile: Tile | None = None) -> str:
+        """Leave a block, whose variables die with it: those of `tile`, or all."""
+        self._written = {key for key in self._written if tile is not None and key[1] != tile}
+        return ""
+
+    def ready_in(self, phase: int, sums: Iterable[ColumnSum]) -> list[ColumnSum]:
+        return [total for total in sums if self._program.ops[total.value].phase == phase]
+
+    def stores_ready_in(self, phase: int) -> list[Statement]:
+        """Stores of elements that need no later reduction. Early, they free their registers."""
+        if not self._program.may_store_early:
+            return []
+        return [
+            statement
+            for statement in self._program.statements
+            if statement.axes is Axes.ELEMENT and all(self._program.ops[n].phase <= phase for n in statement.inputs)
+        ]
+
+    def has_column_statements(self) -> bool:
+        return any(statement.axes & Axes.COLUMN for statement in self._program.statements)
+
+    def last_pass_loads(self) -> list[str]:
+        """Every direct load that the outputs need. Loads cannot move past a store, so they all go first."""
+        outputs = [name for statement in self._program.statements for name in statement.inputs]
+        needed = self._program.needed_for([*outputs, *(total.value for total in self._program.sums)])
+        return [op.name for op in needed if op.is_load and not op.inputs]
+
+    def load_pivots(self) -> str:
+        """Column 0 of the rows whose mean is taken, before any store can overwrite it."""
+        values = [each.value for phase in self._program.phases for each in phase if each.kind == "moments"]
+        return self.compute([op.name for op in self._program.needed_for(values) if not op.phase], ["first"])
+
+    def load_ahead(self, tiles: Sequence[Tile]) -> str:
+        return "\n".join(f"next_{self.name(op.name, t)} = {self._code(op, t)}" for op, t in self._ahead(tiles))
+
+    def take_loaded(self, tiles: Sequence[Tile]) -> str:
+        self._written.update(self._key(op.name, tile) for op, tile in self._ahead(tiles))
+        names = [self.name(op.name, tile) for op, tile in self._ahead(tiles)]
+        return "\n".join(f"{name} = next_{name}" for name in names)
+
+    def _ahead(self, tiles: Sequence[Tile]) -> list[tuple[Op, Tile]]:
+        loads = [self._program.ops[name] for name in self._program.direct_loads]
+        return [(op, tile) for tile in tiles for op in loads if op.axes is Axes.ELEMENT or tile == tiles[0]]
+
+    def _key(self, name: str, tile: Tile | None) -> tuple[str, Tile | None]:
+        return name, tile if name in self._per_tile else None
+
+    def _in_tile(self, code: str, tile: Tile | None) -> str:
+        return re.sub(r"\w+", lambda word: self.name(word.group(), tile), code)
+
+    def _code(self, op: Op, tile: Tile, eviction: str | None = None) -> str:
+        assert op.code is not None
+        code = self._in_tile(op.code, tile)
+        if eviction and op.is_load and op.axes & Axes.COLUMN:
+            policy = eviction if op.axes is Axes.ELEMENT else "evict_last"  # every row reads the weights again
+            return f'{code[:-1]}, eviction_policy="{policy}")'
+        return code
+
+    def _once(self, statement: Statement, tile: Tile | None) -> list[str]:
+        key = (statement.code, tile if statement.axes & Axes.COLUMN else None)
+        if key in self._written:
+            return []
+        self._written.add(key)
+        return [self._in_tile(statement.code, tile)]
+
+    def _checks_of(self, op: Op, tile: Tile) -> list[str]:
+        """Bounds checks run as soon as their index exists, which is before the load that uses it."""
+        return [
+            line
+            for check in self._program.statements
+            if check.is_check
+            and op.name in check.inputs
+            and not check.axes & ~op.axes
+            and all(self._key(name, tile) in self._written for name in check.inputs)
+            for line in self._once(check, tile)
+        ]

@@ -1,0 +1,285 @@
+"""Trace a row group into a `RowProgram`.
+
+Inductor prints each pointwise op, so the arithmetic is exactly stock's. Loads, stores and reductions are ours.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch._inductor import metrics
+from torch._inductor.codegen.common import CSEVariable
+from torch._inductor.codegen.simd import constant_repr
+from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
+from torch._inductor.codegen.triton import TritonKernel, texpr
+from torch._inductor.codegen.triton_utils import should_unwrap_unspec_arg
+from torch._inductor.ops_handler import WrapperHandler
+from torch._inductor.utils import sympy_index_symbol, triton_type, upcast_compute_type
+from torch._inductor.virtualized import V
+
+from .groups import RowGroup
+from .members import Member, Role
+from .program import Axes, ColumnSum, Op, RowProgram, RowReduction, Segments, Statement
+from .signature import describe_arguments
+
+_COORDINATES = {Axes.ROW: sympy_index_symbol("xindex"), Axes.COLUMN: sympy_index_symbol("rindex")}
+_SEGMENT = sympy_index_symbol("xsegment")
+_MASKS = {Axes.ROW: "xmask", Axes.COLUMN: "rmask"}
+_TEMPLATE_NAMES = {str(name): axis for names in (_COORDINATES, _MASKS) for axis, name in names.items()}
+_REDUCTION_KINDS = {"sum": "sum", "max": "max", "min": "min", "welford_reduce": "moments"}
+# These need the whole tile, or print code that depends on its shape.
+_UNSUPPORTED_OPS = {"scan", "sort", "bucketize", "frexp", "dot", "device_assert_async", "rand_eager"}
+_HALF = (torch.float16, torch.bfloat16)
+
+
+class Unsupported(Exception):
+    """The templates cannot express what `member` computes."""
+
+    def __init__(self, reason: str, member: Member | None = None) -> None:
+        super().__init__(reason)
+        self.member = member
+
+
+def trace(group: RowGroup, removed: set[str]) -> tuple[RowProgram, TritonKernel]:
+    """The group's program, which does not store `removed` buffers, and the kernel object that printed it."""
+    rows, width = group.space.rows, group.space.width
+    features = SIMDKernelFeatures(group.nodes, rows, width)
+    with V.graph.set_current_device(group.device):
+        printer = TritonKernel(
+            {"x": rows, "r0_": width},
+            features=features,
+            override_persistent_reduction=False,
+            override_cooperative_reduction=False,
+        )
+        metrics.generated_kernel_count -= 1  # kernels are counted when they are launched
+        with printer:
+            tracer = _Tracer(V.get_ops_handler(), printer, group, removed)
+            with V.set_ops_handler(tracer):
+                for member in group.members:
+                    tracer.run(member)
+            return tracer.program(), printer
+
+
+class _Tracer(WrapperHandler):
+    def __init__(self, inner: Any, printer: TritonKernel, group: RowGroup, removed: set[str]) -> None:
+        super().__init__(inner)
+        self._printer, self._group, self._space, self._removed = printer, group, group.space, removed
+        self._member = group.members[0]
+        self._mask: CSEVariable | None = None
+        self._stored: dict[str, CSEVariable] = {}
+        self._ops: dict[str, Op] = {}
+        self._statements: list[Statement] = []
+        self._reductions: dict[tuple[str, str], tuple[CSEVariable, ...]] = {}
+        self._sums: dict[str, tuple[str, bool, list[Statement]]] = {}
+
+    def run(self, member: Member) -> None:
+        self._member = member
+        body = member.loop.body
+        if unsupported := _UNSUPPORTED_OPS & {*body.op_counts, *(node.target for node in body.get_nodes())}:
+            raise Unsupported(f"it is fused with {min(unsupported)}", member)
+        body(member.coordinates)
+
+    def program(self) -> RowProgram:
+        phases: dict[int, list[RowReduction]] = {}
+        for (kind, value), results in self._reductions.items():
+            reduction = RowReduction(kind, value, tuple(map(str, results)))
+            phases.setdefault(self._ops[value].phase, []).append(reduction)
+        segments = None
+        if digit := self._group.segment:
+            sizes = (digit.length, self._space.rows / digit.length, digit.divisor)
+            segments = Segments(*(self._print(sympy.cancel(size)) for size in sizes), digit.length)
+        rows, width = self._space.rows, self._space.width
+        return RowProgram(
+            rows=str(rows) if rows.is_Integer else "xnumel",
+            width=str(width) if width.is_Integer else f"({self._print(width)})",
+            rows_size=rows,
+            width_size=width,
+            may_store_early=not self._printer.mutations,
+            index_type=self._printer.index_dtype,
+            segments=segments,
+            ops=self._ops,
+            phases=tuple(tuple(phases[number]) for number in sorted(phases)),
+            statements=tuple(self._statements),
+            sums=tuple(
+                ColumnSum(value, result, per_segment, tuple(stores))
+                for result, (value, per_segment, stores) in self._sums.items()
+            ),
+            arguments=describe_arguments(self._printer, self._space.rows),
+        )
+
+    # Recording
+
+    def _dependencies(self, code: str) -> tuple[tuple[str, ...], Axes]:
+        words = dict.fromkeys(re.findall(r"\w+", code))
+        inputs = tuple(word for word in words if word in self._ops)
+        axes = Axes.NONE
+        for word in words:
+            axes |= self._ops[word].axes if word in self._ops else _TEMPLATE_NAMES.get(word, Axes.NONE)
+        return inputs, axes
+
+    def _record_printed_lines(self) -> None:
+        for line in self._printer.compute.getvalue().splitlines():
+            assignment = re.fullmatch(r"(\w+) = (.*)", line)
+            if assignment is None or re.search(r"BLOCK\b", line):
+                raise Unsupported(f"Inductor printed a line that a template cannot repeat: {line}", self._member)
+            name, code = assignment.groups()
+            inputs, axes = self._dependencies(code)
+            phase = max((self._ops[each].phase for each in inputs), default=0)
+            self._ops[name] = Op(name, code, inputs, axes, phase, code.startswith("tl.load("))
+        self._printer.compute.clear()
+
+    def _define(self, code: str, dtype: torch.dtype) -> CSEVariable:
+        self._record_printed_lines()
+        value = self._printer.cse.generate(self._printer.compute, code, dtype=dtype, shape=(1, 1))
+        self._record_printed_lines()
+        return value
+
+    def _result_of(self, value: CSEVariable, axes: Axes) -> CSEVariable:
+        result = self._printer.cse.newvar(dtype=torch.float32, shape=(1, 1))
+        phase = self._ops[str(value)].phase + 1
+        self._ops[str(result)] = Op(str(result), None, (str(value),), axes, phase)
+        return result
+
+    def _default(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = getattr(self._inner, name)(*args, **kwargs)
+        self._record_printed_lines()
+        return result
+
+    # Indexing
+
+    def _print(self, index: sympy.Expr) -> str:
+        index = self._space.normalize(V.graph.sizevars.simplify(index))
+        segment = {self._space.symbol(self._group.segment): _SEGMENT} if self._group.segment else {}
+        index = self._printer.rename_indexing(self._space.spell_out(index.xreplace(segment), _COORDINATES))
+        return texpr(index)
+
+    def _tensor_of(self, index: sympy.Expr, axes: Axes = Axes.NONE) -> str:
+        """`index` as a tensor that varies at least with `axes`."""
+        code = self._print(index)
+        varies = self._dependencies(code)[1]
+        missing = [f"0*{name}" for axis, name in _COORDINATES.items() if axis & axes & ~varies]
+        if not (varies or missing):
+            missing = [f"tl.zeros([1, 1], {self._printer.index_dtype})"]
+        return " + ".join([code, *missing])
+
+    def _mask_for(self, code: str) -> str:
+        masks = [str(self._mask)] if self._mask is not None else []
+        axes = self._dependencies(" ".join([code, *masks]))[1]
+        return " & ".join([*(name for axis, name in _MASKS.items() if axis & axes), *masks]) or "None"
+
+    def index_expr(self, index: sympy.Expr, dtype: torch.dtype) -> CSEVariable:
+        dtype = upcast_compute_type(dtype)
+        if dtype in (torch.int32, torch.int64):
+            dtype = self._printer.get_index_dtype_as_torch_dtype()
+        return self.value_expr(index, dtype)
+
+    def value_expr(self, index: sympy.Expr, dtype: torch.dtype) -> CSEVariable:
+        dtype = upcast_compute_type(dtype)
+        return self._define(f"({self._tensor_of(sympy.S(index))}).to({triton_type(dtype)})", dtype)
+
+    def indirect_indexing(
+        self, value: CSEVariable, size: sympy.Expr, check: bool = True, wrap_neg: bool = True
+    ) -> sympy.Symbol:
+        if wrap_neg:
+            value = self._define(f"tl.where({value} < 0, {value} + ({self._print(size)}), {value})", value.dtype)
+        symbol = sympy_index_symbol(str(value))
+        if check and torch._inductor.config.assert_indirect_indexing:
+            self.check_bounds(symbol, size, True, True)
+        return symbol
+
+    def check_bounds(self, index: sympy.Expr, size: sympy.Expr, lower: bool, upper: bool) -> None:
+        if lower or upper:
+            position = self._tensor_of(index)
+            mask = self._mask_for(position)
+            code = self._printer.indirect_assert(
+                position, "0" if lower else None, self._print(size) if upper else None, mask != "None" and mask
+            )
+            self._add_statement(code)
+
+    # Memory
+
+    @contextlib.contextmanager
+    def _masked_by(self, mask: CSEVariable) -> Iterator[CSEVariable]:
+        outer = self._mask
+        self._mask = mask if outer is None else self._define(f"{mask} & {outer}", torch.bool)
+        yield self._mask
+        self._mask = outer
+
+    def masked(self, mask: CSEVariable, body: Callable[[], CSEVariable], other: Any) -> CSEVariable:
+        with self._masked_by(mask) as active:
+            value = body()
+        filler = constant_repr(bool(other) if value.dtype == torch.bool else other)
+        return self._define(f"tl.where({active}, {value}, tl.full([1, 1], {filler}, {value}.dtype))", value.dtype)
+
+    def load_seed(self, name: str, offset: int) -> CSEVariable:
+        pointer = self._printer.args.input(name)
+        offset_name = self._printer.args.seed_offset("load_seed_offset", offset)
+        return self._define(f"tl.load({pointer} + {offset_name})", torch.int64)
+
+    def load(self, name: str, index: sympy.Expr) -> CSEVariable:
+        # The group has proved that a load of its own output names the element just stored.
+        if (real_name := V.graph.scheduler.mutation_real_name.get(name, name)) in self._stored:
+            return self._stored[real_name]
+        pointer, dtype = self._printer.args.input(name), V.graph.get_dtype(name)
+        if should_unwrap_unspec_arg(name):  # a CPU scalar, passed by value
+            dtype = upcast_compute_type(dtype)
+            return self._define(f"tl.full([1, 1], {pointer}, {triton_type(dtype)})", dtype)
+        offset = self._tensor_of(index)
+        value = self._define(f"tl.load({pointer} + ({offset}), {self._mask_for(offset)})", dtype)
+        if dtype in _HALF:
+            return self._define(f"{value}.to(tl.float32)", torch.float32)
+        return self._define(f"{value}.to(tl.int1)", dtype) if dtype == torch.bool else value
+
+    def store(self, name: str, index: sympy.Expr, value: CSEVariable, mode: str | None = None) -> None:
+        if mode not in (None, "atomic_add"):
+            raise Unsupported(f"it is fused with a {mode} store", self._member)
+        self._stored[V.graph.scheduler.mutation_real_name.get(name, name)] = value
+        if name in self._removed:
+            return
+        offset = self._tensor_of(index, self._member.axes)
+        operands = f"{self._printer.args.output(name)} + ({offset}), {value}, {self._mask_for(offset)}"
+        self._add_statement(f"tl.atomic_add({operands}, sem='relaxed')" if mode else f"tl.store({operands})")
+
+    def store_reduction(self, name: str, index: sympy.Expr, value: CSEVariable) -> None:
+        self.store(name, index, value)
+
+    def _add_statement(self, code: str) -> None:
+        statement = Statement(code, *self._dependencies(code))
+        target = self._statements
+        if self._member.axes is Axes.COLUMN and self._sums_behind(statement):
+            target = self._sums[self._sums_behind(statement)[0]][2]
+        elif self._member.role is Role.AFTER_COLUMN_SUM:
+            raise Unsupported("a column sum feeds an index check", self._member)
+        if statement not in target:
+            target.append(statement)
+
+    def _sums_behind(self, statement: Statement) -> list[str]:
+        pending, found = set(statement.inputs), []
+        for op in reversed(self._ops.values()):
+            if op.name in pending and op.name in self._sums:
+                found.append(op.name)
+            elif op.name in pending:
+                pending.update(op.inputs)
+        return found
+
+    def reduction(self, dtype: torch.dtype, src_dtype: torch.dtype, reduction_type: str, value: Any) -> Any:
+        if reduction_type not in _REDUCTION_KINDS or upcast_compute_type(src_dtype) != torch.float32:
+            raise Unsupported(f"it is fused with a {reduction_type} of {src_dtype}", self._member)
+        if value.dtype != torch.float32:
+            value = self._define(f"{value}.to(tl.float32)", torch.float32)
+        if self._member.role is Role.COLUMN_SUM:
+            result = self._result_of(value, Axes.COLUMN)
+            self._sums[str(result)] = (str(value), self._member.segment is not None, [])
+            return result
+        kind = _REDUCTION_KINDS[reduction_type]
+        if (key := (kind, str(value))) not in self._reductions:
+            count = 2 if kind == "moments" else 1
+            self._reductions[key] = tuple(self._result_of(value, Axes.ROW) for _ in range(count))
+        if kind == "moments":
+            return (*self._reductions[key], self.value_expr(self._space.width, torch.float32))
+        return self._reductions[key][0]

@@ -1,0 +1,1 @@
+"""Triton kernel templates: one file a strategy, plus shared fragments."""
