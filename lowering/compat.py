@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch._inductor.runtime.triton_heuristics import FixedGrid
 
-if TYPE_CHECKING:
-    from ..heuristics import Plan
-    from .signature import KernelEnvironment
+from ..heuristics import Plan
 
 
 def share_stream(scheduler: Any, first: Any, second: Any) -> bool:
@@ -27,11 +25,12 @@ def grid_as_arguments() -> dict[str, Any]:
     return FixedGrid.setup_grid_as_args()
 
 
-def backend_options(plan: Plan, environment: KernelEnvironment, large_registers: bool = True) -> dict[str, Any]:
-    """Intel Triton's names since 3.6, the release of torch 2.11.
-
-    "default" is the small register file, with a rebuild for the large one should the kernel spill after all.
-    """
-    if environment.triton_meta["device"].type != "xpu":
-        return {}
-    return {"warp_size": plan.warp_size, "grf_mode": "256" if plan.large_grf and large_registers else "default"}
+def backend_options(device_type: str, plan: Plan, is_finishing: bool) -> dict[str, Any]:
+    """The plan's sub-group size and register mode, as `triton.compile` takes them."""
+    if device_type == "xpu":
+        # Intel's names since Triton 3.6, the release of torch 2.11. "default" is the small register file,
+        # with a rebuild for the large one should the kernel spill after all.
+        is_large = plan.registers.large_grf and not is_finishing
+        return {"warp_size": plan.warp_size, "grf_mode": "256" if is_large else "default"}
+    # A grid of one wave counts on all of its programs being resident at once.
+    return {"maxnreg": plan.registers.per_lane} if plan.sum_stages == 2 and not is_finishing else {}

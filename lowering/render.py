@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import jinja2
 import jinja2.ext
 import sympy
-from torch.utils._sympy.functions import CeilDiv
+from torch.utils._sympy.functions import CeilDiv, Max, Min
 
 from ..heuristics import LaunchConfig, Plan, Walk
 from . import compat
@@ -20,7 +19,7 @@ from .signature import KernelEnvironment
 from .splice import Splicer
 
 KERNEL_NAME = "xpu_norm_kernel"  # stands in until the graph has numbered the kernel
-_TEMPLATES = {Walk.RESIDENT: "resident_rows", Walk.LOOPED: "looped_rows", Walk.SPLIT: "split_rows"}
+_TEMPLATES = {Walk.RESIDENT: "resident_rows", Walk.REREAD: "resident_rows", Walk.LOOPED: "looped_rows"}
 
 
 class _KeepIndentation(jinja2.ext.Extension):
@@ -64,55 +63,48 @@ def render(
 ) -> Rendering:
     """`overwritten` names the arguments whose contents the autotuner must restore after a trial."""
     segments = program.segments.size if program.segments else sympy.S.One
-    workers = None if plan.programs is None else plan.programs * segments
+    workers = sympy.Integer(plan.programs or 0)
     workspaces = {}
     if plan.sum_stages == 2:
-        workspaces["partials"] = len(program.sums) * workers * program.width_size
+        workspaces["partials"] = len(program.sums) * workers * segments * program.width_size
     if plan.walk is Walk.SPLIT:
         workspaces["row_partials"] = len(program.row_results) * program.rows_size * plan.tiles
+    if plan.programs and not program.rows_size.is_Integer:
+        steps = CeilDiv(sympy.cancel(program.rows_size / segments), plan.configs[0].rows)
+        workers = Max(1, Min(workers, steps))
     arguments = (
         *program.arguments,
         *(Argument(name, "*fp32", True, name) for name in workspaces),
-        Argument("workers", "i32", False, sympy.Integer(plan.programs or 0)),
+        Argument("workers", "i32", False, workers),
     )
 
-    def launch(
-        template: str,
-        label: str,
-        programs: sympy.Expr | None,
-        configs: tuple[LaunchConfig, ...] = plan.configs,
-        options: Callable[[], dict[str, Any]] = lambda: compat.backend_options(plan, environment),
-        **context: Any,
-    ) -> Launch:
-        text = _environment().get_template(f"{template}.py.jinja").render(
-            program=program,
-            plan=plan,
-            fused=Splicer(program),
-            sums=program.sums,
-            place="tl.program_id(0)" + (".to(tl.int64)" if program.index_type == "tl.int64" else ""),
-            **context,
-        )
-        body = "\n".join(line for line in text.splitlines() if line.strip())
-        return _module(label, body, arguments, programs, configs, options(), environment, overwritten)
+    def launch(template: str, programs: sympy.Expr | None, **context: Any) -> Launch:
+        body = _body(template, program, plan, **context)
+        is_finishing = template == "finish_sums"
+        options = compat.backend_options(environment.triton_meta["device"].type, plan, is_finishing)
+        label, configs = plan.strategy, plan.configs
+        if is_finishing and plan.sum_tile:
+            label, configs = template, (LaunchConfig(plan.sum_tile.rows, plan.sum_tile.num_warps),)
+        return _module(label, body, arguments, programs, configs, options, environment, overwritten)
 
-    if plan.sum_stages == 1:
-        assert plan.sum_tile is not None and workers is not None
-        launches = [launch("one_stage", plan.strategy, workers + plan.sum_tile.blocks(int(program.width)))]
+    if plan.sum_tile and plan.sum_stages == 1:
+        launches = [launch("one_stage", workers + plan.sum_tile.blocks(int(program.width)))]
     elif plan.walk is Walk.SPLIT:
-        launches = [
-            launch("split_rows", plan.strategy, workers * plan.tiles, phase=phase)
-            for phase in range(len(program.phases) + 1)
-        ]
+        phases = range(len(program.phases) + 1)
+        launches = [launch("split_rows", workers * segments * plan.tiles, phase=phase) for phase in phases]
     else:
-        launches = [launch(_TEMPLATES[plan.walk], plan.strategy, workers)]
-    if plan.sum_stages == 2:
-        assert plan.sum_tile is not None
+        launches = [launch(_TEMPLATES[plan.walk], workers * segments if plan.programs else None)]
+    if plan.sum_tile and plan.sum_stages == 2:
         jobs = sum(segments if total.per_segment else 1 for total in program.sums)
-        blocks = CeilDiv(program.width_size, plan.sum_tile.columns)
-        config = LaunchConfig(plan.sum_tile.rows, plan.sum_tile.num_warps)
-        options = lambda: compat.backend_options(plan, environment, large_registers=False)  # noqa: E731
-        launches.append(launch("finish_sums", "finish_sums", jobs * blocks, (config,), options))
+        launches.append(launch("finish_sums", jobs * CeilDiv(program.width_size, plan.sum_tile.columns)))
     return Rendering(tuple(launches), workspaces)
+
+
+def _body(template: str, program: RowProgram, plan: Plan, **context: Any) -> str:
+    place = "tl.program_id(0)" + (".to(tl.int64)" if program.index_type == "tl.int64" else "")
+    context |= {"program": program, "plan": plan, "fused": Splicer(program), "sums": program.sums, "place": place}
+    text = _environment().get_template(f"{template}.py.jinja").render(context)
+    return "\n".join(line for line in text.splitlines() if line.strip())
 
 
 def _module(
@@ -129,7 +121,7 @@ def _module(
     if programs is None:
         words.add("xnumel")  # Inductor's one-dimensional grid reads it
     arguments = tuple(argument for argument in offered if argument.name in words)
-    constants = [name for name in ("XBLOCK", "NUM_STAGES") if name in words]
+    constants = ["XBLOCK"] if "XBLOCK" in words else []
     triton_meta = {
         "signature": {argument.name: argument.type for argument in arguments} | dict.fromkeys(constants, "constexpr"),
         "constants": {},
@@ -143,13 +135,10 @@ def _module(
         "mutated_arg_names": sorted(overwritten & words),
         **environment.inductor_meta,
     }
-    shortlist = [
-        {name: value for name, value in (("XBLOCK", c.rows), ("NUM_STAGES", c.num_stages)) if name in constants}
-        | {"num_warps": c.num_warps, "num_stages": 1}
-        for c in configs
-    ]
+    shortlist = [dict.fromkeys(constants, c.rows) | {"num_warps": c.num_warps, "num_stages": 1} for c in configs]
     source = _environment().get_template("module.py.jinja").render(
         environment=environment,
+        words=words,
         arities=sorted({int(word[4:]) for word in words if re.fullmatch(r"add_\d+", word)}),
         configs=repr(shortlist),
         triton_meta=repr(triton_meta),

@@ -9,12 +9,14 @@ from torch._inductor.runtime.hints import HeuristicType
 from torch._inductor.runtime.triton_compat import OutOfResources
 
 
-class XpuAutotuner(triton_heuristics.CachingAutotuner):
-    """Gives older releases what the newest do for Intel's Triton."""
-
+class Autotuner(triton_heuristics.CachingAutotuner):
     def _create_compile_options(self, cfg: Any, compile_meta: dict[str, Any]) -> dict[str, Any]:
         # torch 2.11 and 2.12 drop the sub-group size and the register mode.
         return super()._create_compile_options(cfg, compile_meta) | compile_meta.get("backend_options", {})
+
+
+class XpuAutotuner(Autotuner):
+    """Skips a config that fails to build. Not every release does that for the errors of Intel's Triton."""
 
     def _precompile_config(self, cfg: Any, **options: Any) -> Any:
         try:
@@ -58,5 +60,5 @@ def shortlist(
         inductor_meta=inductor_meta,
         heuristic_type=HeuristicType.FIXED,
         filename=filename,
-        caching_autotuner_cls=XpuAutotuner if is_xpu else triton_heuristics.CachingAutotuner,
+        caching_autotuner_cls=XpuAutotuner if is_xpu else Autotuner,
     )

@@ -16,12 +16,13 @@ class Splicer:
     def __init__(self, program: RowProgram) -> None:
         self._program = program
         self._written: set[tuple[str, Tile | None]] = set()
+        self._eviction: str | None = None
         self._per_tile = {"rindex", "rmask", *(op.name for op in program.ops.values() if op.axes & Axes.COLUMN)}
 
     def name(self, value: str, tile: Tile | None) -> str:
         return f"{value}_{tile}" if value in self._per_tile else value
 
-    def compute(self, values: Iterable[str], tiles: Sequence[Tile], eviction: str | None = None) -> str:
+    def compute(self, values: Iterable[str], tiles: Sequence[Tile]) -> str:
         """The lines that make `values` available in each of `tiles`."""
         values, lines = list(values), []
         for tile in tiles:
@@ -29,7 +30,7 @@ class Splicer:
             for op in self._program.needed_for(values, known):
                 if op.code is not None:
                     self._written.add(self._key(op.name, tile))
-                    lines.append(f"{self.name(op.name, tile)} = {self._code(op, tile, eviction)}")
+                    lines.append(f"{self.name(op.name, tile)} = {self._code(op, tile)}")
                     lines += self._checks_of(op, tile)
         return "\n".join(lines)
 
@@ -47,9 +48,14 @@ class Splicer:
                     lines += self._once(statement, tile)
         return "\n".join(lines)
 
-    def forget(self, tile: Tile | None = None) -> str:
-        """Leave a block, whose variables die with it: those of `tile`, or all."""
-        self._written = {key for key in self._written if tile is not None and key[1] != tile}
+    def forget(self, tiles: Sequence[Tile] | None = None) -> str:
+        """Let go of the values of `tiles`, or of all. They are computed again if they are needed again."""
+        self._written = {key for key in self._written if tiles is not None and key[1] not in tiles}
+        return ""
+
+    def evict(self, policy: str) -> str:
+        """Tell the cache whether the rows loaded from here on will be read again."""
+        self._eviction = policy
         return ""
 
     def ready_in(self, phase: int, sums: Iterable[ColumnSum]) -> list[ColumnSum]:
@@ -97,12 +103,13 @@ class Splicer:
     def _in_tile(self, code: str, tile: Tile | None) -> str:
         return re.sub(r"\w+", lambda word: self.name(word.group(), tile), code)
 
-    def _code(self, op: Op, tile: Tile, eviction: str | None = None) -> str:
+    def _code(self, op: Op, tile: Tile) -> str:
         assert op.code is not None
         code = self._in_tile(op.code, tile)
-        if eviction and op.is_load and op.axes & Axes.COLUMN:
-            policy = eviction if op.axes is Axes.ELEMENT else "evict_last"  # every row reads the weights again
-            return f'{code[:-1]}, eviction_policy="{policy}")'
+        # Every row reads the weights again, so they are never evicted first. Spelled differently in the last
+        # pass, their loads are not merged with the first pass's, which would keep them in registers.
+        if op.is_load and (op.axes is Axes.ELEMENT or self._eviction == "evict_last") and self._eviction:
+            return f'{code[:-1]}, eviction_policy="{self._eviction}")'
         return code
 
     def _once(self, statement: Statement, tile: Tile | None) -> list[str]:

@@ -20,7 +20,7 @@ def compile_for_sm90(launch):
     config, meta = autotuner.configs[0], launch.triton_meta
     source = triton.compiler.ASTSource(autotuner.fn, meta["signature"], config.kwargs, meta["configs"][0])
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages, "sanitize_overflow": False}
-    return triton.compile(source, GPUTarget("cuda", 90, 32), options)
+    return triton.compile(source, GPUTarget("cuda", 90, 32), options | meta.get("backend_options", {}))
 
 
 def registers_and_stack(kernel):

@@ -8,9 +8,8 @@ cd "$2"
 
 if [ ! -e python/.done ]; then
     # Intel's Triton installs as `triton`. It goes ahead of torch's on PYTHONPATH, and replaces nothing.
-    "$python" -m pip install -q --no-deps --upgrade --target python triton-xpu==3.3.0b1
-    "$python" -m pip install -q --upgrade --target python pyopencl ml_dtypes setuptools \
-        "numpy==$("$python" -c 'import numpy; print(numpy.__version__)')"
+    "$python" -m pip install -q --no-deps --upgrade --target python \
+        triton-xpu==3.3.0b1 pyopencl pytools platformdirs siphash24
     "$python" -m pip install -q --ignore-installed --no-warn-script-location --prefix opencl \
         intel-opencl-rt==2026.2.1 intel-cmplr-lib-rt==2026.2.1
     touch python/.done

@@ -29,7 +29,7 @@ def available_peers() -> list[str]:
 def compiled_copy(case: Case, **options: Any) -> Callable[..., Any]:
     """Dynamo caches by code object, so each compilation in a process gets its own."""
     function = types.FunctionType(case.function.__code__.replace(), case.function.__globals__)
-    return torch.compile(function, dynamic=None if case.dynamic else False, fullgraph=True, **options)
+    return torch.compile(function, dynamic=False, fullgraph=True, **options)
 
 
 def outputs(function: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:

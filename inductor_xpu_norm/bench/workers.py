@@ -12,7 +12,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from typing import Any, Protocol
 
 import filelock
@@ -20,6 +20,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
+from ..autoload import install
 from . import timing
 
 Result = dict[str, Any]
@@ -75,6 +76,7 @@ class Worker:
 def _start(lock_path: str) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     torch.set_num_threads(1)
+    install()  # imports Inductor now, and not while holding the device
     Worker.current = Worker(lock_path)
 
 
@@ -105,6 +107,12 @@ def default_workers() -> int:
     return max(1, min(os.cpu_count() or 1, memory // (_GIB_FOR_A_WORKER << 30), 16))
 
 
+def _shut_down(pools: list[ProcessPoolExecutor]) -> None:
+    """Side by side: a process with a device takes seconds to exit."""
+    with ThreadPoolExecutor(max(1, len(pools))) as threads:
+        threads.map(ProcessPoolExecutor.shutdown, pools)
+
+
 def run_jobs(jobs: Sequence[Job], workers: int) -> list[Result]:
     """One result for each job. A job that fails, or takes its process down, gives `{"error": ...}`."""
     results: dict[int, Result] = {}
@@ -112,9 +120,12 @@ def run_jobs(jobs: Sequence[Job], workers: int) -> list[Result]:
         lock_path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "device.lock")
         progress = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
 
+        pools: list[ProcessPoolExecutor] = []
+        stack.callback(_shut_down, pools)
+
         def new_pool() -> ProcessPoolExecutor:
-            context = multiprocessing.get_context("spawn")
-            return stack.enter_context(ProcessPoolExecutor(1, context, _start, (lock_path,)))
+            pools.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (lock_path,)))
+            return pools[-1]
 
         compiling = progress.add_task("compiling", total=len(jobs))
         waiting = list(enumerate(jobs))[::-1]

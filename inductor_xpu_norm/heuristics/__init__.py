@@ -2,7 +2,7 @@
 
 from .devices import PROFILES, DeviceProfile, profile_from_cuda, profile_from_xpu, profile_named
 from .planner import WIDE_SHORTLIST, candidates, plan
-from .plans import LaunchConfig, Plan, SumTile, Walk
+from .plans import LaunchConfig, Plan, RegisterMode, SumTile, Walk
 from .problems import Problem
 from .rules import has_few_rows
 
@@ -13,6 +13,7 @@ __all__ = [
     "LaunchConfig",
     "Plan",
     "Problem",
+    "RegisterMode",
     "SumTile",
     "Walk",
     "candidates",

@@ -28,6 +28,9 @@ class DeviceProfile:
     bandwidth_gbs: float
     has_fp64: bool = True
     max_group_size: int = 1024
+    shortlist: int = 4  # configs that the autotuner times: the rules are only modelled on Intel
+    waves: int | None = 2  # bounds a grid without column sums; None leaves the blocks to the hardware scheduler
+    widens_early: bool = True  # the compiler holds a loaded tile both packed and in fp32
 
     @property
     def engines(self) -> int:
@@ -37,16 +40,13 @@ class DeviceProfile:
     def is_intel(self) -> bool:
         return self.device_type == "xpu"
 
-    @property
-    def shortlist(self) -> int:
-        """How many configs the autotuner times. The rules were fitted on NVIDIA, and only modelled on Intel."""
-        return 4 if self.is_intel else 1
-
 
 _MAX = DeviceProfile("max-1550", "xpu", "pvc", 64, 8, 8, 64, (16, 32), 128 * KIB, 204 * MIB, 1638)  # one stack
 _A770 = DeviceProfile("arc-a770", "xpu", "dg2", 32, 16, 8, 32, (16, 32), 64 * KIB, 16 * MIB, 560, has_fp64=False)
 _B580 = DeviceProfile("arc-b580", "xpu", "bmg", 20, 8, 8, 64, (16, 32), 128 * KIB, 18 * MIB, 456)
-_H100 = DeviceProfile("h100", "cuda", "sm_90", 132, 4, 16, 128, (32,), 227 * KIB, 50 * MIB, 3000)
+_H100 = DeviceProfile(
+    "h100", "cuda", "sm_90", 132, 4, 16, 128, (32,), 227 * KIB, 50 * MIB, 3000, shortlist=1, waves=None, widens_early=False
+)
 
 PROFILES = {
     profile.name: profile

@@ -10,6 +10,7 @@ class Walk(enum.Enum):
     """How a program gets through a row."""
 
     RESIDENT = "resident"  # all at once, in registers
+    REREAD = "reread"  # once for each phase, from the cache; the column sums stay in registers
     LOOPED = "looped"  # a tile at a time, once for each phase
     SPLIT = "split"  # one tile; other programs take the others
 
@@ -18,7 +19,15 @@ class Walk(enum.Enum):
 class LaunchConfig:
     rows: int  # in one step of a program
     num_warps: int
-    num_stages: int = 1
+
+
+@dataclass(frozen=True)
+class RegisterMode:
+    """A trade of registers for resident warps."""
+
+    per_lane: int  # fp32 values
+    warps_per_core: int
+    large_grf: bool = False  # Intel's large register file
 
 
 @dataclass(frozen=True)
@@ -43,14 +52,13 @@ class Plan:
     configs: tuple[LaunchConfig, ...]  # best guess first
     programs: int | None  # that stride over the rows of a segment; None launches one for each step
     warp_size: int
-    large_grf: bool = False
+    registers: RegisterMode
     sum_stages: int = 0  # 0 without column sums
     sum_tile: SumTile | None = None
     strided: bool = False  # lanes run along the rows
     vector: int | None = None  # a cap on the elements that a lane loads at once
     hoist: bool = False  # keep the weights in registers from step to step
     prefetch: bool = False  # load the next step's rows before working on this one's
-    joint: bool = False
     reasons: tuple[tuple[str, str], ...] = field(default=(), compare=False)
 
     @property
@@ -67,5 +75,5 @@ class Plan:
             f"{self.strategy}: {config.rows} x ({self.tiles} x {self.tile_width}), "
             f"{config.num_warps} warps of {self.warp_size}"
             + (f", {self.programs} programs" if self.programs else "")
-            + (", large GRF" if self.large_grf else "")
+            + (", large GRF" if self.registers.large_grf else "")
         )
