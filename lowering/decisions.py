@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import torch._functorch.config
+import torch._inductor.config
+
 if TYPE_CHECKING:
     from ..heuristics import DeviceProfile, Plan, Problem
     from .patterns import Norm
@@ -37,16 +40,17 @@ class HandedBack:
     """A matched norm that stock Inductor schedules, in one direction."""
 
     norm: Norm
-    reason: str
+    declined: str
 
     def __str__(self) -> str:
         direction = "backward" if self.norm.is_backward else "forward"
-        return f"{_place(self.norm)}: {direction} left to stock because {self.reason}"
+        return f"{_place(self.norm)}: {direction} left to stock because {self.declined}"
 
 
 @dataclass(frozen=True)
 class Templated:
     norms: tuple[Norm, ...]
+    direction: str  # of the graph: a checkpointed forward runs again in the backward
     neighbours: tuple[str, ...]
     profile: DeviceProfile
     problem: Problem
@@ -56,6 +60,10 @@ class Templated:
     rendering: Rendering
     buffer_sizes: dict[str, int]  # elements behind each pointer argument, so a kernel can run on its own
     size_hints: dict[object, int]
+
+    @property
+    def is_backward(self) -> bool:
+        return self.direction == "backward"
 
     def __str__(self) -> str:
         reasons = "".join(f"\n  {choice}: {reason}" for choice, reason in self.plan.reasons)
@@ -81,3 +89,12 @@ def recording() -> Iterator[list[Decision]]:
         yield decisions
     finally:
         _listeners[:] = [each for each in _listeners if each is not decisions]
+
+
+@contextlib.contextmanager
+def uncached() -> Iterator[None]:
+    """A graph that comes from Inductor's caches is not decided on again."""
+    with torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False), torch._functorch.config.patch(
+        enable_autograd_cache=False, enable_remote_autograd_cache=False
+    ):
+        yield

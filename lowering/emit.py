@@ -91,9 +91,8 @@ def _call(scheduling: TritonScheduling, planned: PlannedGroup, launch: Launch, r
 def _define(scheduling: TritonScheduling, planned: PlannedGroup, launch: Launch) -> str:
     wrapper = V.graph.wrapper_code
     if launch.source not in wrapper.src_to_kernel:
-        direction = "backward" if any(norm.is_backward for norm in planned.norms) else "forward"
         model = inductor_config.aot_inductor.model_name_for_generated_files
-        parts = [model, "triton_xpu_norm", direction, launch.label, wrapper.next_kernel_suffix()]
+        parts = [model, "triton_xpu_norm", _direction(planned), launch.label, wrapper.next_kernel_suffix()]
         name = wrapper.src_to_kernel[launch.source] = "_".join(filter(None, parts))
         source = launch.source.replace(KERNEL_NAME, name)
         path = get_path(code_hash(source.strip()), "py")[2]
@@ -101,6 +100,10 @@ def _define(scheduling: TritonScheduling, planned: PlannedGroup, launch: Launch)
             wrapper, planned.printer, source, name, name, planned.group.nodes, path, get_kernel_metadata
         )
     return wrapper.src_to_kernel[launch.source]
+
+
+def _direction(planned: PlannedGroup) -> str:
+    return "backward" if V.graph.is_backward or any(norm.is_backward for norm in planned.norms) else "forward"
 
 
 def _decision(planned: PlannedGroup, environment: KernelEnvironment, rendering: Rendering) -> decisions.Templated:
@@ -111,6 +114,7 @@ def _decision(planned: PlannedGroup, environment: KernelEnvironment, rendering: 
     sizes = [program.rows_size, program.width_size, *(a.value for a in program.arguments if a.name not in buffers)]
     return decisions.Templated(
         norms=planned.norms,
+        direction=_direction(planned),
         neighbours=tuple(dict.fromkeys(getattr(op, "__name__", str(op)).split(".")[0] for op in spellings)),
         profile=planned.profile,
         problem=planned.problem,

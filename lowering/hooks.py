@@ -15,12 +15,14 @@ from typing import Any
 import torch
 from torch._inductor import codecache, ir
 from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
 from .. import config
 from . import patterns, profiles
 from .emit import emit
+from .hints import lay_out_saved_rows
 from .matching import match_norms
 from .scheduling import FusedNorm, form_row_groups
 
@@ -39,6 +41,7 @@ def install() -> None:
     # Each with the leading parameters that our wrapper relies on.
     points: list[tuple[Any, str, tuple[str, ...], Callable[..., Any]]] = [
         (compile_fx, "joint_graph_passes", ("graph",), _match_after),
+        (GraphLowering, "run", ("self",), _lay_out_before),
         (ir.Reduction, "num_splits", ("device",), _keep_rows_whole),
         (Scheduler, "fuse_nodes", ("self", "nodes"), _group_before),
         (TritonScheduling, "codegen_mix_order_reduction", ("self", "node"), _emit_ours),
@@ -84,6 +87,11 @@ def _match_after(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             patterns.untag(module.graph)
             _step_aside("matching norms", error)
     return module
+
+
+def _lay_out_before(stock: Callable[..., Any], graph: GraphLowering, *args: Any) -> Any:
+    lay_out_saved_rows(graph)
+    return stock(graph, *args)
 
 
 def _keep_rows_whole(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

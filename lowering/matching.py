@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from . import decisions, patterns, profiles, selfcheck
+from .hints import hints_for
 from .patterns import Found
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -24,6 +25,8 @@ def match_norms(module: GraphModule) -> None:
         if reason is None:
             accepted.append(found)
     patterns.tag(module.graph, accepted)
+    for node, key, value in hints_for(accepted):
+        node.meta[key] = value
     if accepted:
         counters["inductor_xpu_norm"]["matched"] += len(accepted)
 

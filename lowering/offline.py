@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
+import sympy
 import torch
 import torch._functorch.config
-from torch._inductor import compile_fx, config
+from torch._inductor import compile_fx, ir
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
@@ -43,7 +44,6 @@ class OfflineBackend:
             raise RuntimeError("the offline backend takes CPU tensors; on a GPU, use backend='inductor'")
         patches = torch._inductor.list_mode_options(settings.get("mode") or "default") | (settings.get("options") or {})
         patches |= {
-            "comprehensive_padding": False,  # we do not report padded strides to the backward
             "triton.cudagraphs": False,
             "max_autotune_gemm_backends": "ATEN",  # there is no device to time matrix kernels on
             "max_autotune_conv_backends": "ATEN",
@@ -54,12 +54,15 @@ class OfflineBackend:
             return compile_fx.compile_fx(module, example_inputs, self._compile_graph, patches, decompositions)
 
     def _compile_graph(self, module: GraphModule, example_inputs: Sequence[Any], **kind: Any) -> Any:
-        run: Callable[[list[Any]], Any] = _zeros_like_outputs(module)
+        values = tree_map_only(torch.fx.Node, lambda node: node.meta["val"], module.graph.output_node().args[0])
         with _fake_device(self.profile) as device:
-            source = hooks.compile_or_step_aside(lambda each: _lower(each, device, kind), module)
+            source, strides = hooks.compile_or_step_aside(lambda each: _lower(each, example_inputs, device, kind), module)
         self.sources.append(source)
-        if self.execute:
-            run = _interpreted(source, self.profile)
+        # As Inductor does, tell AOTAutograd how the tensors that the backward will get are laid out.
+        context = torch._guards.TracingContext.try_get()
+        if context is not None and context.output_strides is not None:
+            context.output_strides.extend(strides)
+        run = _interpreted(source, self.profile) if self.execute else lambda _: list(map(_zeros, values, strides))
 
         def call(arguments: list[Any]) -> Any:
             return run(arguments)
@@ -91,20 +94,16 @@ def _layer_norm(x: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
 _AS_ON_A_GPU = {torch.ops.aten.bernoulli.p: _bernoulli, torch.ops.aten.native_layer_norm.default: _layer_norm}
 
 
-def _zeros_like_outputs(module: GraphModule) -> Callable[[list[Any]], Any]:
+def _zeros(value: Any, strides: tuple[int, ...] | None) -> Any:
     def concrete(size: Any) -> Any:
         return size.node.hint if isinstance(size, torch.SymInt | torch.SymFloat) else size
 
-    def zeros(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return concrete(value)
-        sizes, strides = ([concrete(each) for each in sizes] for sizes in (value.shape, value.stride()))
-        tensor = torch.empty_strided(sizes, strides, dtype=value.dtype)
-        tensor.untyped_storage().fill_(0)
-        return tensor
-
-    values = [node.meta["val"] if isinstance(node, torch.fx.Node) else node for node in module.graph.output_node().args[0]]
-    return lambda _: [zeros(value) for value in values]
+    if not isinstance(value, torch.Tensor):
+        return concrete(value)
+    sizes, steps = ([concrete(each) for each in sizes] for sizes in (value.shape, strides or value.stride()))
+    tensor = torch.empty_strided(sizes, steps, dtype=value.dtype)
+    tensor.untyped_storage().fill_(0)
+    return tensor
 
 
 def device_properties(profile: DeviceProfile) -> DeviceProperties:
@@ -166,8 +165,8 @@ def _moved(fake: Any, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=device)
 
 
-def _lower(module: GraphModule, device: torch.device, kind: dict[str, Any]) -> str:
-    """Move a graph that was traced on the CPU to fake tensors of `device`, and generate its code."""
+def _lower(module: GraphModule, example_inputs: Sequence[Any], device: torch.device, kind: dict[str, Any]) -> tuple[str, list[Any]]:
+    """Move a graph that was traced on the CPU to fake tensors of `device`. Gives its code and output strides."""
     placeholders = module.graph.find_nodes(op="placeholder")
     mode = torch._guards.detect_fake_mode([node.meta["val"] for node in placeholders])
     is_backward, is_inference = kind.get("is_backward", False), kind.get("is_inference", False)
@@ -175,7 +174,9 @@ def _lower(module: GraphModule, device: torch.device, kind: dict[str, Any]) -> s
     with V.set_fake_mode(mode), torch.no_grad(), DebugContext():
         for node in module.graph.nodes:
             node.args, node.kwargs = tree_map_only(torch.device, lambda _: device, (node.args, node.kwargs))
-        for node in placeholders:
+        for node, example in zip(placeholders, example_inputs, strict=True):
+            if torch._subclasses.fake_tensor.is_fake(example):  # it has the strides that the forward reported
+                node.meta["val"] = example
             node.meta["val"] = tree_map_only(torch.Tensor, lambda fake: _moved(fake, device), node.meta["val"])
         module.recompile()
         inputs = [node.meta["val"] for node in placeholders]
@@ -188,7 +189,14 @@ def _lower(module: GraphModule, device: torch.device, kind: dict[str, Any]) -> s
         )
         with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
             graph.run(*inputs)
-            return graph.codegen()[0].value
+            strides = [_static_strides(output) for output in graph.graph_outputs]
+            return graph.codegen()[0].value, strides
+
+
+def _static_strides(output: Any) -> tuple[int, ...] | None:
+    strides = output.maybe_get_stride() if isinstance(output, ir.IRNode) and output.has_tensor_output() else None
+    is_static = strides is not None and all(sympy.S(stride).is_Integer for stride in strides)
+    return tuple(map(int, strides or ())) if is_static else None
 
 
 def _interpreted(source: str, profile: DeviceProfile) -> Callable[[list[Any]], Any]:

@@ -26,7 +26,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
-TAG = "inductor_xpu_norm"
+TAG = "inductor_xpu_norm"  # on a norm's reductions
+BY_ROWS = "inductor_xpu_norm_by_rows"  # on tensors that its kernels read row by row
 _CASTS = {prims.convert_element_type.default, aten.alias.default, aten.clone.default, aten.detach.default}
 _VIEWS = {aten.view.default, aten.reshape.default, aten.unsqueeze.default, aten.expand.default}
 _MULTIPLY = {aten.mul.Tensor, aten.mul.Scalar}
@@ -97,6 +98,7 @@ def tag(graph: Graph, norms: list[Found]) -> None:
 def untag(graph: Graph) -> None:
     for node in graph.nodes:
         node.meta.pop(TAG, None)
+        node.meta.pop(BY_ROWS, None)
 
 
 def tags(graph: Graph) -> list[tuple[str, Norm]]:

@@ -54,5 +54,4 @@ def build(kernel: Templated, plan: Plan, device: torch.device) -> Callable[[dict
             grid = [] if launch.programs is None else [concrete(kernel, launch.programs), 1, 1]
             autotuner.run(*values, *grid, stream=raw_stream(device.index or 0))
 
-    run.compiled = compiled  # type: ignore[attr-defined]
     return run

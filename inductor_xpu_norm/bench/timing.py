@@ -17,7 +17,7 @@ def gpu() -> torch.device:
     for kind in ("xpu", "cuda"):
         if getattr(torch, kind).is_available():
             return torch.device(kind, 0)
-    raise RuntimeError("no XPU or CUDA device was found, and there is nothing to time without one")
+    raise ValueError("no XPU or CUDA device was found, and there is nothing to time without one")
 
 
 def input_sets(moved_bytes: int) -> int:

@@ -127,6 +127,7 @@ def run_jobs(jobs: Sequence[Job], workers: int) -> list[Result]:
             pools.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (lock_path,)))
             return pools[-1]
 
+        import sys; T0=time.time()  # TMP
         compiling = progress.add_task("compiling", total=len(jobs))
         waiting = list(enumerate(jobs))[::-1]
         idle = [new_pool() for _ in range(min(workers, len(jobs)))]
@@ -144,9 +145,11 @@ def run_jobs(jobs: Sequence[Job], workers: int) -> list[Result]:
                     results[number] = {"error": str(error)}
                 idle.append(pool if error is None else new_pool())  # its device may be in a broken state
                 progress.advance(compiling)
+        print("prepared", time.time()-T0, file=sys.stderr)  # TMP
         for number in progress.track(sorted(owners), description="timing"):
             try:
                 results[number] = owners[number].submit(_measure, number).result()
             except Exception as error:
                 results[number] = {"error": str(error)}
+        print("measured", time.time()-T0, file=sys.stderr)  # TMP
     return [results[number] for number in range(len(jobs))]

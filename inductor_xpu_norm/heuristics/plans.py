@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 
 class Walk(enum.Enum):
@@ -68,6 +69,23 @@ class Plan:
             return f"{walk}_rows"
         stages = "one_stage" if self.sum_stages == 1 else "two_stage"
         return stages if walk == "resident" else f"{walk}_{stages}"
+
+    def as_dict(self, rows: int) -> dict[str, Any]:
+        """For JSON. `programs` counts those that take `rows` rows under the first config."""
+        first = self.configs[0]
+        sharing = self.tiles if self.walk is Walk.SPLIT else 1
+        return {
+            "strategy": self.strategy,
+            "num_warps": first.num_warps,
+            "warp_size": self.warp_size,
+            "programs": sharing * (self.programs or -(-rows // first.rows)),
+            "rows_per_step": first.rows,
+            "tiles": self.tiles,
+            "tile_width": self.tile_width,
+            "large_grf": self.registers.large_grf,
+            "configs": [asdict(config) for config in self.configs],
+            "reasons": dict(self.reasons),
+        }
 
     def __str__(self) -> str:
         config = self.configs[0]

@@ -1,0 +1,49 @@
+"""`inductor-xpu-norm bench`."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import json
+
+from ..parsing import parse_name
+from ..printing import print_table
+from . import cases, models, operators, suites, tables, timing, workers
+
+
+def run(options: argparse.Namespace) -> int:
+    # Everything that can be refused is refused before anything compiles.
+    if options.models is not None:
+        names = models.select(options.models)
+    else:
+        chosen = cases.select(options.cases or (["sweep", "untuned"] if options.sweep else []))
+        choices = dict.fromkeys(operators.available_peers(), ())
+        peers = list(dict.fromkeys(parse_name(each, choices, "peer") for each in options.peers or choices))
+    if options.plot and (options.sweep or options.models is not None):
+        raise ValueError("--plot draws operator cases; leave out --models and --sweep")
+    if options.plot and importlib.util.find_spec("matplotlib") is None:
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    for path in filter(None, (options.json, options.plot)):
+        if not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+    timing.gpu()
+
+    count, method = options.workers or workers.default_workers(), options.timing or suites.default_method()
+    if options.models is not None:
+        report = suites.model_steps(names, options.modes, count)
+    elif options.sweep:
+        report = suites.sweep(chosen, method, count)
+    else:
+        report = suites.operators(chosen, peers, method, count)
+
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=1), encoding="utf-8")
+    summary = tables.summarize(report)
+    print(report["device"], *(f"{name} {version}" for name, version in report["versions"].items()), sep=", ")
+    print_table(summary.header, summary.rows)
+    print(*summary.notes, *summary.faults, sep="\n")
+    if options.plot:
+        from .plot import plot
+
+        plot(report, options.plot)
+    return int(options.check and bool(summary.faults))

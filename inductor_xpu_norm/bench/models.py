@@ -1,0 +1,173 @@
+"""A step of a real model under `torch.compile`: GPU time, wall time, launches, peak memory and compile time."""
+
+from __future__ import annotations
+
+import importlib.util
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import config
+from ..lowering import decisions
+from .workers import Result, Worker
+
+# A few layers of each, at their real widths.
+_TRANSFORMERS: dict[str, dict[str, int]] = {
+    "gpt2": {"n_layer": 6},
+    "llama": {
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    "qwen3": {
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+    },
+    "gemma3_text": {
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+    },
+    "bert": {"num_hidden_layers": 6, "max_position_embeddings": 1024},
+    "olmo2": {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 4, "num_attention_heads": 12},
+}
+TIMM_MODELS = ("vit_small_patch16_224", "gmlp_s16_224", "swin_tiny_patch4_window7_224", "convnext_tiny")
+GROUPS = {
+    "yardstick": (*TIMM_MODELS, "gpt2", "llama", "qwen3", "gemma3_text"),
+    "untuned": ("mixer_s16_224", "bert", "olmo2", "dit"),
+}
+_VOCABULARY = 8192
+_TOLERANCE = 0.05  # on the relative L2 distance from stock, in half precision
+
+
+def select(words: list[str]) -> list[str]:
+    names = [name for word in words or ["yardstick"] for name in GROUPS.get(word.lower(), (word.lower(),))]
+    for name in names:
+        library = "transformers" if name in _TRANSFORMERS else "diffusers" if name == "dit" else "timm"
+        if importlib.util.find_spec(library) is None:
+            raise ValueError(f"model {name!r} needs {library}: pip install {library}")
+        if library == "timm" and not importlib.import_module("timm").is_model(name):
+            raise ValueError(f"unknown model {name!r}; give a timm name, or {', '.join([*GROUPS, *_TRANSFORMERS, 'dit'])}")
+    return list(dict.fromkeys(names))
+
+
+def build(name: str) -> tuple[nn.Module, dict[str, Tensor], bool]:
+    """The model with random weights, its inputs, and whether it runs under autocast."""
+    torch.manual_seed(0)
+    if name in _TRANSFORMERS:
+        import transformers
+
+        special = {"bos_token_id": 1, "eos_token_id": 2}
+        settings = transformers.AutoConfig.for_model(
+            name, vocab_size=_VOCABULARY, use_cache=False, **special, **_TRANSFORMERS[name]
+        )
+        model = transformers.AutoModel.from_config(settings).bfloat16()
+        return model, {"input_ids": torch.randint(_VOCABULARY, (8, 1024))}, False
+    if name == "dit":
+        import diffusers
+
+        inputs = {
+            "hidden_states": torch.randn(32, 4, 32, 32).bfloat16(),
+            "timestep": torch.randint(1000, (32,)),
+            "class_labels": torch.randint(1000, (32,)),
+        }
+        return diffusers.DiTTransformer2DModel(num_layers=4).bfloat16(), inputs, False
+    import timm
+
+    model = timm.create_model(name)
+    batch = 128 if name == "vit_small_patch16_224" else 64
+    return model, {"x": torch.randn(batch, *model.pretrained_cfg["input_size"])}, True
+
+
+@dataclass(frozen=True)
+class ModelJob:
+    name: str
+    peer: str  # "stock" or "plugin"
+    training: bool
+
+    def prepare(self, worker: Worker) -> Callable[[], Result]:
+        with worker.away_from_device():
+            model, inputs, autocast = build(self.name)
+            compiled = torch.compile(model.train(self.training), dynamic=False)
+        worker.compile_seconds = 0.0
+        model.to(worker.device)
+        inputs = {name: tensor.to(worker.device) for name, tensor in inputs.items()}
+
+        def step() -> Tensor:
+            model.zero_grad()
+            with (
+                torch.autocast(worker.device.type, torch.bfloat16, enabled=autocast),
+                torch.set_grad_enabled(self.training),
+            ):
+                output = compiled(**inputs)
+            output = output if isinstance(output, Tensor) else output[0]
+            if self.training:
+                output.backward(output.detach())
+            return output
+
+        torch.manual_seed(1)
+        with config.patch(enabled=self.peer == "plugin"), decisions.recording() as made:
+            samples = [step(), *(each.grad for each in model.parameters() if each.grad is not None)]
+        facts = {
+            "compile_s": worker.compile_seconds,
+            "output": samples[0].detach().flatten()[:4096].float().tolist(),
+            "gradients": [value for each in samples[1:] for value in each.flatten()[:64].float().tolist()],
+            "norms": sum(isinstance(each, decisions.Matched) for each in made),
+            "left_to_stock": sum(not isinstance(each, decisions.Templated) and bool(each.declined) for each in made),
+        }
+        model.zero_grad()
+        weights = sum(each.nbytes for each in model.parameters())
+        return lambda: _measure(step, model, weights, worker.device) | facts
+
+
+def _measure(step: Callable[[], Any], model: nn.Module, weights: int, device: torch.device) -> Result:
+    module = torch.get_device_module(device)
+
+    def run(steps: int) -> float:
+        start = time.perf_counter()
+        for _ in range(steps):
+            step()
+        module.synchronize()
+        return (time.perf_counter() - start) / steps
+
+    run(3)
+    model.zero_grad()
+    module.reset_peak_memory_stats()
+    others = module.memory_allocated() - weights  # this process may hold other models
+    wall = min(run(5) for _ in range(3))
+    peak = module.max_memory_allocated() - others
+    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, device.type.upper())]) as profile:
+        run(5)
+    kernels = {
+        event.key: (event.device_time_total / 5e3, event.count / 5)
+        for event in profile.key_averages()
+        if event.device_time_total
+    }
+    return {
+        "gpu_ms": sum(ms for ms, _ in kernels.values()),
+        "wall_ms": wall * 1e3,
+        "launches": round(sum(count for _, count in kernels.values())),
+        "peak_gib": peak / 2**30,
+        "kernels": kernels,
+    }
+
+
+def compare(plugin: Result, stock: Result) -> None:
+    """Replace the samples in both results by their distance, and mark the plugin's if that is a mismatch."""
+    samples = [[torch.tensor(each.pop(key, [])) for each in (plugin, stock)] for key in ("output", "gradients")]
+    if "error" not in plugin and "error" not in stock:
+        distances = [(ours - theirs).norm() / theirs.norm() for ours, theirs in samples if theirs.any()]
+        plugin["relative_error"] = torch.stack(distances).max().item() if distances else 0.0
+        plugin["mismatch"] = not plugin["relative_error"] <= _TOLERANCE

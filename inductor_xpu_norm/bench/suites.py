@@ -1,0 +1,69 @@
+"""Run a benchmark suite, and gather its results with what they were measured on."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import __version__
+from . import models, timing
+from .cases import Case
+from .operators import OperatorJob
+from .sweep import SweepJob
+from .workers import run_jobs
+
+Report = dict[str, Any]
+DIRECTIONS = ("forward", "backward")
+
+
+def _report(suite: str, rows: list[dict[str, Any]], **method: Any) -> Report:
+    import triton
+
+    device = timing.gpu()
+    versions = {"torch": str(torch.__version__), "triton": triton.__version__, "inductor-xpu-norm": __version__}
+    if any("liger" in row.get("peers", ()) for row in rows):
+        versions["liger-kernel"] = importlib.metadata.version("liger-kernel")
+    name = torch.get_device_module(device).get_device_name(device)
+    return {"suite": suite, "device": name, "versions": versions, **method, "rows": rows}
+
+
+def default_method() -> str:
+    return "graph" if timing.gpu().type == "cuda" else "queue"
+
+
+def operators(cases: Sequence[Case], peers: Sequence[str], method: str, workers: int) -> Report:
+    results = iter(run_jobs([OperatorJob(case, peer, method) for case in cases for peer in peers], workers))
+    rows = [
+        {
+            "case": case.name,
+            "group": case.group,
+            "floor_bytes": case.floor_bytes,
+            "peers": {peer: next(results) for peer in peers},
+        }
+        for case in cases
+    ]
+    return _report("operators", rows, timing=method)
+
+
+def model_steps(names: Sequence[str], modes: Sequence[str], workers: int) -> Report:
+    steps = [(name, mode) for mode in modes for name in names]
+    jobs = [models.ModelJob(name, peer, mode == "training") for name, mode in steps for peer in ("stock", "plugin")]
+    results, rows = iter(run_jobs(jobs, workers)), []
+    for name, mode in steps:
+        stock, plugin = next(results), next(results)
+        models.compare(plugin, stock)
+        rows.append({"model": name, "mode": mode, "peers": {"stock": stock, "plugin": plugin}})
+    return _report("models", rows)
+
+
+def sweep(cases: Sequence[Case], method: str, workers: int) -> Report:
+    passes = [(case, direction) for case in cases for direction in DIRECTIONS]
+    results = run_jobs([SweepJob(case, direction == "backward", method) for case, direction in passes], workers)
+    rows = [
+        {"case": case.name, "direction": direction, **result}
+        for (case, direction), result in zip(passes, results, strict=True)
+    ]
+    return _report("sweep", rows, timing=method)

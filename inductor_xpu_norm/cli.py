@@ -1,0 +1,113 @@
+"""The command line. Torch is imported by the commands that need it, so `--help` and `plan` answer at once."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import math
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from . import __version__, heuristics
+from .parsing import ITEMSIZES, parse_dtype, parse_op, parse_shape
+
+_EXAMPLES = """examples:
+  inductor-xpu-norm doctor
+  inductor-xpu-norm demo
+  inductor-xpu-norm plan --device arc-b580 --op layer_norm --shape 128,197,384 --dtype bf16
+  inductor-xpu-norm bench --json results.json --plot results.png
+  inductor-xpu-norm bench "rms 4096x4096 bf16" --peers copy stock plugin
+  inductor-xpu-norm bench --models vit_small_patch16_224 llama --check
+"""
+_MIN_WIDTH = 8  # Inductor unrolls narrower reductions
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="inductor-xpu-norm",
+        description="Fused LayerNorm and RMSNorm kernels for torch.compile.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        examples = [line for line in _EXAMPLES.splitlines() if f"norm {name}" in line]
+        epilog = "\n".join(["examples:", *examples])
+        return commands.add_parser(name, help=summary, description=summary, epilog=epilog, formatter_class=parser.formatter_class)
+
+    devices = ", ".join(heuristics.PROFILES)
+    plan = command("plan", "Show the plans for a norm, with the reason for each choice. Needs no GPU.")
+    plan.add_argument("--device", required=True, help=devices)
+    plan.add_argument("--op", default="layer_norm", help="layer_norm (default) or rms_norm")
+    plan.add_argument("--shape", required=True, nargs="+", help="of the input; the last size is normalized")
+    plan.add_argument("--dtype", default="bf16", help="bf16 (default), fp16 or fp32")
+    plan.add_argument("--json", action="store_true", help="print JSON")
+
+    demo = command("demo", "Train a small transformer through the plugin: on the GPU, or offline without one.")
+    demo.add_argument("--device", help=f"run offline for this device: {devices}")
+
+    command("doctor", "Check the installation, and name the fix for what is wrong.")
+
+    bench = command("bench", "Time the plugin beside its peers on this machine's GPU.")
+    bench.add_argument("cases", nargs="*", help="groups (plain, hard, tiny, untuned, untuned-hard, sweep) or cases")
+    bench.add_argument("--peers", nargs="+", help="of copy, eager, liger, stock, max-autotune, plugin (default: all)")
+    suite = bench.add_mutually_exclusive_group()
+    suite.add_argument("--models", nargs="*", help="time model steps: timm names, text models, yardstick or untuned")
+    suite.add_argument("--sweep", action="store_true", help="time each plan beside its other candidates")
+    modes = ("training", "inference")
+    bench.add_argument("--modes", nargs="+", type=str.lower, choices=modes, default=modes, help="for --models")
+    bench.add_argument("--timing", choices=("graph", "queue"), help="default: graph on CUDA, queue on XPU")
+    bench.add_argument("--workers", type=_count, help="processes that compile side by side")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="write every figure")
+    bench.add_argument("--plot", type=Path, metavar="FILE", help="draw bandwidth against the copy limit")
+    bench.add_argument("--check", action="store_true", help="exit with 1 on a slowdown, a mismatch or a failure")
+    return parser
+
+
+def _plan(options: argparse.Namespace) -> int:
+    profile, op = heuristics.profile_named(options.device), parse_op(options.op)
+    shape, dtype = parse_shape(" ".join(options.shape)), parse_dtype(options.dtype)
+    if shape[-1] < _MIN_WIDTH:
+        raise ValueError(f"a norm narrower than {_MIN_WIDTH} has no plan: it is left to stock Inductor")
+    sizes = op, math.prod(shape[:-1]), shape[-1], ITEMSIZES[dtype]
+    plans = {
+        "forward": heuristics.plan(profile, heuristics.Problem.forward(*sizes)),
+        "backward": heuristics.plan(profile, heuristics.Problem.backward(*sizes)),
+    }
+    rows = sizes[1]
+    if options.json:
+        request: dict[str, Any] = {"device": profile.name, "op": op, "shape": shape, "dtype": dtype}
+        print(json.dumps(request | {name: plan.as_dict(rows) for name, plan in plans.items()}, indent=2))
+        return 0
+    print(f"{op} {'x'.join(map(str, shape))} {dtype} on {profile.name}")
+    for name, plan in plans.items():
+        print(f"\n{name}: {plan}", *(f"  {choice + ':':13}{reason}" for choice, reason in plan.reasons), sep="\n")
+    return 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        if options.command == "plan":
+            return _plan(options)
+        module = "bench.command" if options.command == "bench" else options.command
+        return importlib.import_module(f"{__package__}.{module}").run(options)
+    except ValueError as error:
+        print(f"inductor-xpu-norm: error: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,131 @@
+"""Hints to the partitioner and to lowering, which keep a norm's kernels from doing more than they must.
+
+They choose what is stored and how it is laid out. None changes what is computed.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch._functorch.config
+from torch._inductor import config
+from torch._inductor.graph import GraphLowering
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .patterns import BY_ROWS, TAG, Found, tags, uncast
+
+aten = torch.ops.aten
+
+_SAVE, _MATERIALIZE = "recompute", "inductor_realize_to_strides"
+_ANGLES = {aten.sin.default, aten.cos.default}
+_REARRANGING = {aten.permute.default, aten.view.default, aten.slice.Tensor, aten.cat.default}
+
+
+def hints_for(norms: list[Found]) -> list[tuple[Node, str, Any]]:
+    """Each hint is a node, a key of its metadata and the value."""
+    outputs = {node for found in norms for node in found.scaled}
+    hints: list[tuple[Node, str, Any]] = []
+    for found in norms:
+        if stream := _residual_stream(found, outputs):
+            hints.append((stream, _SAVE, CheckpointPolicy.MUST_SAVE))
+            hints += ((copy, _SAVE, CheckpointPolicy.MUST_RECOMPUTE) for copy in _normalized_copies(found))
+        hints += ((table, _MATERIALIZE, True) for table in _rotary_tables(found))
+        if found.norm.dims == (found.value.dim() - 1,):
+            hints += ((node, BY_ROWS, True) for node in (found.data, *found.scaled))
+    return hints
+
+
+def _is_pointwise(node: Node) -> bool:
+    return uncast(node) is not node or torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _reachable(start: Node, depth: int, upstream: bool) -> Iterator[Node]:
+    """Forward nodes within `depth` steps, through elementwise ops and rearrangements."""
+    seen, frontier = {start}, [start]
+    for _ in range(depth):
+        neighbours = (each for node in frontier for each in (node.all_input_nodes if upstream else node.users))
+        frontier = [
+            node
+            for node in dict.fromkeys(neighbours)
+            if node not in seen
+            and node.meta.get("partitioner_tag") != "is_backward"
+            and (_is_pointwise(node) or node.target in _REARRANGING)
+        ]
+        seen.update(frontier)
+        yield from frontier
+
+
+def _residual_stream(found: Found, norm_outputs: set[Node]) -> Node | None:
+    """The sum that feeds the norm, if the backward should save that.
+
+    Left alone, the partitioner saves the normalized copy, or the terms of the sum. Then the forward writes
+    both the sum and the copy, and each direction adds up a growing chain of earlier branches again.
+    """
+    stream = found.data
+    while stream.target is aten.permute.default:
+        stream = uncast(stream.args[0])
+    is_training = any(user.meta.get("partitioner_tag") == "is_backward" for user in _reachable_users(found))
+    is_users_choice = _SAVE in stream.meta or _SAVE in found.root.meta or torch._functorch.config.activation_memory_budget < 1
+    if stream.target is not aten.add.Tensor or not is_training or is_users_choice:
+        return None
+    terms = [each for each in stream.all_input_nodes if isinstance(each.meta.get("val"), torch.Tensor)]
+    if len(terms) < 2 or not all(statically_known_true(each.meta["val"].numel() == found.value.numel()) for each in terms):
+        return None
+    # A term that is itself a norm has its input saved anyway, so recomputing the sum saves memory.
+    branches = [term for term in terms if uncast(term).target is not aten.add.Tensor]
+    return None if any(norm_outputs.intersection(_reachable(term, 3, upstream=True)) for term in branches) else stream
+
+
+def _normalized_copies(found: Found) -> list[Node]:
+    """The centred and the scaled data, which the backward gets from the stream and the statistics for free."""
+    operands = [each for node in found.scaled for each in node.all_input_nodes]
+    return [*found.scaled, *(node for node in operands if node.target is aten.sub.Tensor)]
+
+
+def _reachable_users(found: Found) -> Iterator[Node]:
+    for node in (found.root, *_reachable(found.root, 3, upstream=False)):
+        yield from node.users
+
+
+def _rotary_tables(found: Found) -> Iterator[Node]:
+    """Sines and cosines that multiply the norm's output. Inlined, they are evaluated again for every head."""
+    for product in (node for scaled in found.scaled for node in _reachable(scaled, 8, upstream=False)):
+        for table in product.all_input_nodes if product.target is aten.mul.Tensor else ():
+            while table.target in (aten.unsqueeze.default, aten.expand.default):
+                table = table.args[0]
+            value = table.meta.get("val")
+            if (
+                isinstance(value, torch.Tensor)
+                and _is_pointwise(table)
+                and not statically_known_true(math.prod(value.shape) == found.value.numel())
+                and any(node.target in _ANGLES for node in (table, *_reachable(table, 3, upstream=True)))
+            ):
+                yield table
+
+
+def lay_out_saved_rows(graph: GraphLowering) -> None:
+    """Have a norm's input saved with contiguous rows.
+
+    Inductor gives a saved tensor eager's strides, or channels-last ones whatever its dimensions mean. After a
+    patch embedding, that transposes the whole residual stream. The backward is told the strides chosen here.
+    """
+    if not config.keep_output_stride or graph.is_backward or graph.is_inference or type(graph) is not GraphLowering:  # not in subgraphs
+        return
+    output = graph.module.graph.output_node()
+    by_rows = {norm.shape for _, norm in tags(graph.module.graph) if norm.dims == (len(norm.shape) - 1,)}
+    for node in output.all_input_nodes if by_rows and "user_visible_output_idxs" in output.meta else ():
+        value = node.meta.get("val")
+        if not isinstance(value, torch.Tensor) or node in graph.user_visible_output_strides:
+            continue
+        if tuple(map(str, value.shape)) in by_rows:
+            graph.nodes_prefer_channels_last.discard(node)
+        # Other kinds of user may rely on eager's strides, which they read from this metadata.
+        is_free = all(user is output or _is_pointwise(user) or TAG in user.meta for user in node.users)
+        if node.meta.get(BY_ROWS) and is_free and _is_pointwise(node) and not has_free_symbols(value):
+            with value.fake_mode:
+                node.meta["val"] = torch.empty(value.shape, dtype=value.dtype, device=value.device)

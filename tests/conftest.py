@@ -1,0 +1,37 @@
+"""Tests run on the GPU where there is one, and otherwise on its generated code in Triton's interpreter."""
+
+import os
+import tempfile
+
+import pytest
+
+os.environ["INDUCTOR_XPU_NORM_STRICT"] = "1"
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+os.environ.pop("INDUCTOR_XPU_NORM_ENABLED", None)
+_cache = tempfile.TemporaryDirectory(prefix="xpu-norm-tests-", ignore_cleanup_errors=True)
+os.environ["TORCHINDUCTOR_CACHE_DIR"] = _cache.name
+
+import torch  # noqa: E402
+
+HAS_GPU = torch.cuda.is_available() or torch.xpu.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    import inductor_xpu_norm
+    from inductor_xpu_norm.lowering import decisions
+
+    assert inductor_xpu_norm.install()
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    torch.manual_seed(0)
+    with decisions.uncached():
+        yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")

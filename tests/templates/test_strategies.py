@@ -1,0 +1,69 @@
+"""Every template, with every kind of neighbour, against float64."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import FLOATS, WALKS, check, forced, randn
+from spellings import deberta, layer_norm, llama
+
+from inductor_xpu_norm.bench.cases import KINDS, Case
+
+
+@pytest.mark.parametrize("walk", WALKS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_walk_of_each_benchmark_kind(kind, walk):
+    case = Case(kind, (3, 70, 3, 5) if kind == "ln_nchw" else (3, 9, 70), "fp32")
+    with forced(walk):
+        outcome = check(case.function, *case.inputs(randn(1).device))
+    assert {kernel.plan.walk.value for kernel in outcome.kernels} == {"resident" if walk == "one_stage" else walk}
+
+
+@pytest.mark.parametrize("walk", WALKS)
+def test_several_phases_and_a_maximum(walk):
+    def function(x, w, b):
+        y = deberta(x, w, b)
+        return y / y.detach().abs().amax(-1, keepdim=True), y.detach().amin(-1)
+
+    with forced(walk):
+        outcome = check(function, randn(11, 70), randn(70), randn(70))
+    assert outcome.kernels[0].problem.phases == 3
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("profile", ["h100", "max-1550", "arc-a770"])
+@pytest.mark.parametrize("shape", [(600, 96), (90, 384), (5, 1025), (1, 257)], ids=str)
+def test_plans_as_chosen(shape, profile, dtype):
+    width = shape[-1]
+    check(layer_norm, randn(*shape, dtype=dtype), randn(width, dtype=dtype), randn(width, dtype=dtype), profile=profile)
+
+
+@pytest.mark.parametrize(("shape", "strategy"), [((2, 40000), "split"), ((3, 2**20), "split"), ((70, 70000), "looped")])
+def test_very_wide_rows(shape, strategy):
+    outcome = check(llama, randn(*shape, dtype=torch.bfloat16), randn(shape[1], dtype=torch.bfloat16))
+    assert outcome.kernels[0].plan.walk.value == strategy
+
+
+def test_a_symbolic_width_loops():
+    def function(x, w, b):
+        return F.layer_norm(x, w.shape, w, b)
+
+    outcome = check(function, randn(9, 70), randn(70), randn(70), dynamic=True)
+    assert outcome.strategies == ["looped_rows", "looped_two_stage"]
+
+
+@pytest.mark.parametrize("walk", WALKS)
+def test_per_head_weights(walk):
+    with forced(walk):
+        outcome = check(lambda x, w: layer_norm(x) * w, randn(5, 7, 3, 40), randn(3, 40))
+    assert outcome.kernels[1].problem.segments == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(64, 768), (20000, 384), (600, 32768), (300, 131072), (4, 65536)], ids=str)
+def test_gradients_repeat_bit_for_bit(shape):
+    inputs = [randn(*shape, dtype=torch.bfloat16), *(randn(shape[1], dtype=torch.bfloat16) for _ in range(2))]
+    compiled, incoming = torch.compile(layer_norm), torch.randn_like(inputs[0])
+    first = torch.autograd.grad(compiled(*inputs), inputs, incoming)
+    assert torch._dynamo.utils.counters["inductor_xpu_norm"]["templated"] >= 2
+    for _ in range(100):
+        assert all(map(torch.equal, first, torch.autograd.grad(compiled(*inputs), inputs, incoming)))
