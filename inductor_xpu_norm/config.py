@@ -25,6 +25,9 @@ enabled: bool = _switch("INDUCTOR_XPU_NORM_ENABLED", True)
 # Raise the plugin's internal errors, instead of warning and compiling with stock Inductor.
 strict: bool = _switch("INDUCTOR_XPU_NORM_STRICT", False)
 
+# Check the templates against eager on first use of an NVIDIA GPU, as is always done on an Intel one.
+self_check_cuda: bool = _switch("INDUCTOR_XPU_NORM_SELF_CHECK_CUDA", False)
+
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 

@@ -18,12 +18,11 @@ if TYPE_CHECKING:
     from .render import Rendering
     from .signature import KernelEnvironment
 
-# Below torch's own logger, so TORCH_LOGS and `torch._logging.set_logs` handle it like the others.
-log = logging.getLogger("torch._inductor.xpu_norm")
+log = logging.getLogger("inductor_xpu_norm")  # TORCH_LOGS=inductor_xpu_norm turns it on
 
 
 def _place(norm: Norm) -> str:
-    return f"{norm.kind} [{', '.join(norm.shape)}] at {norm.module or norm.source or norm.name}"
+    return f"{norm.kind} [{', '.join(norm.shape)}] at {norm.module or norm.source or 'an unknown line'}"
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from .program import Axes
 
 MAX_MEMBERS = 64  # Inductor's own `max_fusion_size`
 MAX_COLUMN_SUMS = 6  # each takes a register for every element of the tile
+MIN_SEGMENT_ROWS = 32  # with fewer, each segment's partials are a large part of the traffic
 MAX_TRANSPOSED_WIDTH = 1024  # beyond it a tile holds too few rows to fill a cache line of a transpose
 
 
@@ -120,7 +121,10 @@ class RowGroup:
     def _fits_column_sums(self, member: Member) -> bool:
         if member.role is Role.COLUMN_SUM:
             sums = sum(each.role is Role.COLUMN_SUM for each in self.members)
-            return sums < MAX_COLUMN_SUMS and (not member.segment or self.segment in (None, member.segment))
+            if member.segment is None or member.segment == self.segment:
+                return sums < MAX_COLUMN_SUMS
+            rows, segments = map(V.graph.sizevars.optimization_hint, (self.space.rows, member.segment.length))
+            return sums < MAX_COLUMN_SUMS and self.segment is None and rows >= MIN_SEGMENT_ROWS * segments
         if member.role is Role.AFTER_COLUMN_SUM:
             # It runs where its one sum is finished, after the rows are gone.
             sources = {other for _, other, theirs in self._meetings(member) if theirs.is_store}

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import functools
-import hashlib
-import importlib.resources
 import inspect
 import sys
 import warnings
@@ -20,7 +18,7 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
 from .. import config
-from . import patterns, profiles
+from . import identity, patterns, profiles
 from .emit import emit
 from .hints import lay_out_saved_rows
 from .matching import match_norms
@@ -143,15 +141,5 @@ def _extend_cache_key(stock: Callable[..., Any], details: Any, gm: Any, example_
     tagged = [name for each in modules for name, _ in patterns.tags(each.graph)]
     if tagged or (config.enabled and type(details) is not codecache.FxGraphHashDetails):
         devices = {each.device for each in example_inputs if isinstance(each, torch.Tensor)}
-        gpus = sorted(repr(profiles.profile_of(device)) for device in devices if device.type in ("xpu", "cuda"))
-        details.inductor_xpu_norm = (source_digest(), gpus, tagged)
-
-
-@functools.cache
-def source_digest() -> str:
-    digest = hashlib.sha256()
-    for package in ("lowering", "heuristics", "templates"):
-        for file in sorted(importlib.resources.files(f"inductor_xpu_norm.{package}").iterdir(), key=str):
-            if file.name.endswith((".py", ".jinja")):
-                digest.update(file.read_bytes())
-    return digest.hexdigest()
+        gpus = sorted(identity.of_device(device) for device in devices if profiles.is_supported(device))
+        details.inductor_xpu_norm = (identity.of_source(), gpus, tagged)

@@ -24,8 +24,9 @@ def match_norms(module: GraphModule) -> None:
         decisions.record(decisions.Matched(found.norm, declined=reason))
         if reason is None:
             accepted.append(found)
+    hints = hints_for(accepted)
     patterns.tag(module.graph, accepted)
-    for node, key, value in hints_for(accepted):
+    for node, key, value in hints:
         node.meta[key] = value
     if accepted:
         counters["inductor_xpu_norm"]["matched"] += len(accepted)
@@ -35,7 +36,7 @@ def _reason_to_decline(found: Found) -> str | None:
     value = found.value
     device = profiles.target_of(value.device)
     width = math.prod(value.shape[dim] for dim in found.norm.dims)
-    if device.type not in ("xpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+    if not profiles.is_supported(device):
         return f"it runs on {'ROCm' if device.type == 'cuda' else device.type}"
     if getattr(inductor_config, f"{device.type}_backend") != "triton":
         return "Inductor's backend for this device is not Triton"

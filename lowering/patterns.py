@@ -7,6 +7,7 @@ where to start a row group, so a match can change how a graph is compiled but no
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -35,6 +36,7 @@ _DIVIDE = {aten.div.Tensor, aten.div.Scalar}
 _GUARDS = {aten.add.Tensor, aten.add.Scalar, aten.clamp_min.default, aten.maximum.default}
 _SUMS = {aten.sum.dim_IntList, aten.mean.dim}
 _VARIANCES = {aten.var_mean.correction, aten.var.correction}
+_numbers = itertools.count()
 _OTHER_NORMS = re.compile("batch_norm|group_norm|instance_norm|weight_norm")
 
 
@@ -42,7 +44,7 @@ _OTHER_NORMS = re.compile("batch_norm|group_norm|instance_norm|weight_norm")
 class Norm:
     """The tag on the reductions of one norm."""
 
-    name: str  # of its root's node, unique within a graph
+    number: int  # unique in this process
     kind: str  # "layer_norm" or "rms_norm"
     shape: tuple[str, ...]
     dims: tuple[int, ...]
@@ -102,6 +104,7 @@ def untag(graph: Graph) -> None:
 
 
 def tags(graph: Graph) -> list[tuple[str, Norm]]:
+    """Each tagged node's name, with its tag."""
     return [(node.name, node.meta[TAG]) for node in graph.nodes if TAG in node.meta]
 
 
@@ -123,7 +126,7 @@ def _norm_under(root: Node) -> Found | None:
         return None
     is_centred = statistic.target in _VARIANCES or uncentred is not uncast(data)
     shape = tuple(str(size) for size in statistic.args[0].meta["val"].shape)
-    norm = Norm(root.name, "layer_norm" if is_centred else "rms_norm", shape, dims, *_whereabouts(root))
+    norm = Norm(next(_numbers), "layer_norm" if is_centred else "rms_norm", shape, dims, *_whereabouts(root))
     return Found(norm, uncentred, statistic, root, scaled)
 
 

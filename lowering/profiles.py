@@ -34,6 +34,10 @@ def target_of(device: torch.device) -> torch.device:
     return torch.device(profile.device_type, 0) if profile and device.type == "cpu" else device
 
 
+def is_supported(device: torch.device) -> bool:
+    return device.type == "xpu" or (device.type == "cuda" and not torch.version.hip)
+
+
 def profile_of(device: torch.device) -> DeviceProfile:
     return _offline.get() or _queried(device)
 

@@ -80,6 +80,10 @@ class Splicer:
         needed = self._program.needed_for([*outputs, *(total.value for total in self._program.sums)])
         return [op.name for op in needed if op.is_load and not op.inputs]
 
+    def weight_loads(self) -> list[str]:
+        needed = self._program.needed_for(self._program.row_invariants)
+        return [op.name for op in needed if op.is_load and not op.inputs]
+
     def load_pivots(self) -> str:
         """Column 0 of the rows whose mean is taken, before any store can overwrite it."""
         values = [each.value for phase in self._program.phases for each in phase if each.kind == "moments"]

@@ -98,11 +98,12 @@ class ModelJob:
     training: bool
 
     def prepare(self, worker: Worker) -> Callable[[], Result]:
-        with worker.away_from_device():
-            model, inputs, autocast = build(self.name)
-            compiled = torch.compile(model.train(self.training), dynamic=False)
-        worker.compile_seconds = 0.0
-        model.to(worker.device)
+        with worker.away_from_device():  # a first step is mostly the loading of libraries
+            return self._first_step(worker)
+
+    def _first_step(self, worker: Worker) -> Callable[[], Result]:
+        model, inputs, autocast = build(self.name)
+        compiled = torch.compile(model.to(worker.device).train(self.training), dynamic=False)
         inputs = {name: tensor.to(worker.device) for name, tensor in inputs.items()}
 
         def step() -> Tensor:

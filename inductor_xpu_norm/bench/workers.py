@@ -49,8 +49,15 @@ class Worker:
         torch._dynamo.on_compile_end(lambda _: self._compiling.close())
 
     def _on_compile_start(self, event: Any) -> None:
-        if self._lock.is_locked and event.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):
+        if event.callback_trigger.name == "TRITON_AUTOTUNING":
+            self._compiling.enter_context(self._lock.acquire(poll_interval=0.005))
+            return
+        if self._lock.is_locked:
             self._compiling.enter_context(self.away_from_device())
+        self._compiling.callback(self._count_since, time.perf_counter())
+
+    def _count_since(self, start: float) -> None:
+        self.compile_seconds += time.perf_counter() - start
 
     @contextlib.contextmanager
     def on_device(self) -> Iterator[None]:
@@ -65,11 +72,9 @@ class Worker:
     def away_from_device(self) -> Iterator[None]:
         torch.accelerator.synchronize()
         self._lock.release()
-        start = time.perf_counter()
         try:
             yield
         finally:
-            self.compile_seconds += time.perf_counter() - start
             self._lock.acquire(poll_interval=0.005)
 
 
@@ -127,7 +132,6 @@ def run_jobs(jobs: Sequence[Job], workers: int) -> list[Result]:
             pools.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (lock_path,)))
             return pools[-1]
 
-        import sys; T0=time.time()  # TMP
         compiling = progress.add_task("compiling", total=len(jobs))
         waiting = list(enumerate(jobs))[::-1]
         idle = [new_pool() for _ in range(min(workers, len(jobs)))]
@@ -145,11 +149,9 @@ def run_jobs(jobs: Sequence[Job], workers: int) -> list[Result]:
                     results[number] = {"error": str(error)}
                 idle.append(pool if error is None else new_pool())  # its device may be in a broken state
                 progress.advance(compiling)
-        print("prepared", time.time()-T0, file=sys.stderr)  # TMP
         for number in progress.track(sorted(owners), description="timing"):
             try:
                 results[number] = owners[number].submit(_measure, number).result()
             except Exception as error:
                 results[number] = {"error": str(error)}
-        print("measured", time.time()-T0, file=sys.stderr)  # TMP
     return [results[number] for number in range(len(jobs))]

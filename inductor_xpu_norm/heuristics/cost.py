@@ -19,28 +19,28 @@ from .registers import elements_per_lane, programs_per_core
 class Costs:
     """In microseconds, where no comment says otherwise."""
 
-    launch: float = 2.5
-    memory_latency: float = 0.72
-    weight_latency: float = 0.0089  # for each tile whose weights are loaded after the reduction
-    serial_op: float = 0.00096  # one op of one warp that waits for the one before
-    shuffle: float = 0.0006
-    barrier: float = 0.12
-    barrier_per_warp: float = 0.024
-    issue: float = 5.7e-06  # one op of one warp, as a share of a core
-    issue_memory: float = 1.2e-05
-    issue_shuffle: float = 0.001
-    issue_step: float = 4.9e-05
-    finish: float = 1.1
-    partial_bytes: float = 0.86  # what a byte of partials costs, against a byte from memory
+    launch: float = 2.2
+    memory_latency: float = 0.76
+    serial_op: float = 0.00091  # one op of one warp that waits for the one before
+    shuffle: float = 0.005
+    barrier: float = 0.13
+    barrier_per_warp: float = 0.02
+    issue: float = 6e-05  # one op of one warp, as a share of a core
+    issue_memory: float = 0.0003
+    issue_shuffle: float = 0.00096
+    finish: float = 1.4
+    partial_bytes: float = 0.9  # what a byte of partials costs, against a byte from memory
     short_run: float = 1.5  # bytes wasted on each contiguous run
-    overlap: float = 2.2  # the exponent with which the limits blend
+    overlap: float = 2.4  # the exponent with which the limits blend
     # What the limits miss, as fractions of the time. The first three count for each doubling: of the bytes
     # in flight beyond twice what hides the latency, away from 4 warps, and of a lane's elements beyond 24.
-    crowding: float = 0.037
-    far_from_4_warps: float = 0.012
-    long_program: float = 0.024
-    padding: float = 0.02
-    late_weights: float = 0.0081
+    crowding: float = 0.03
+    far_from_4_warps: float = 0.014
+    long_program: float = 0.027
+    padding: float = 0.011
+    weights_in_loop: float = 0.011
+    weights_for_each_row: float = 0.012
+    late_weights: float = 0.0053
 
 
 COSTS = Costs()
@@ -68,15 +68,14 @@ def microseconds(profile: DeviceProfile, problem: Problem, plan: Plan, config: L
     # One step of one warp
     crossing = sum(problem.row_reductions)
     ops = in_tile * plan.tiles * (len(tensors) + 3 * problem.live_values + problem.column_sums + 2 * crossing)
-    weights = 0 if plan.hoist and plan.programs else problem.column_values
-    messages = plan.tiles * sum(math.ceil(in_tile * size / 16) for size in (*tensors, *[2] * weights))
+    messages = plan.tiles * sum(math.ceil(in_tile * size / 16) for size in tensors)
+    weights = 0 if plan.hoist and plan.programs else problem.column_values * plan.tiles * in_tile / rows_per_lane
     shuffles = rows_per_lane * crossing * math.log2(lanes * warps)
     barriers = len(problem.row_reductions) * (warps > 1) + plan.tiles * is_transposing
     working = (
         ops * costs.serial_op
         + len(problem.row_reductions) * math.log2(lanes * warps) * costs.shuffle
         + barriers * (costs.barrier + config.num_warps * costs.barrier_per_warp)
-        + (not plan.hoist and problem.column_values > 0) * plan.tiles * costs.weight_latency
     )
     step = max(costs.memory_latency, working) if plan.prefetch else costs.memory_latency + working
 
@@ -85,7 +84,7 @@ def microseconds(profile: DeviceProfile, problem: Problem, plan: Plan, config: L
     programs = plan.programs * problem.segments if plan.programs else steps
     in_turn = math.ceil(steps / programs) * max(1.0, programs / slots)
     latency_limit = in_turn * step
-    issue = ops * costs.issue + messages * costs.issue_memory + shuffles * costs.issue_shuffle + costs.issue_step
+    issue = ops * costs.issue + messages * costs.issue_memory + shuffles * costs.issue_shuffle
     issue_limit = steps / min(steps, programs, profile.cores) * config.num_warps * issue * plan.warp_size / 32
     run = min(config.rows if plan.strided else plan.tile_width, problem.width) * min(tensors, default=4)
     bytes_a_microsecond = profile.bandwidth_gbs * 1e3
@@ -99,8 +98,9 @@ def microseconds(profile: DeviceProfile, problem: Problem, plan: Plan, config: L
         + costs.crowding * max(0, math.log2(in_flight / (2 * bytes_a_microsecond * costs.memory_latency))) * bool(plan.programs)
         + costs.far_from_4_warps * abs(math.log2(config.num_warps / 4))
         + costs.long_program * max(0, math.log2(in_tile * plan.tiles / 24)) * (not plan.prefetch)
+        + costs.weights_for_each_row * weights / (plan.tiles * in_tile)
         + costs.padding * (plan.tiles * plan.tile_width / problem.width - 1) * (not plan.prefetch)
-        + costs.late_weights * (not plan.hoist)
+        + (costs.late_weights + costs.weights_in_loop * bool(plan.programs) + is_transposing * plan.prefetch) * (not plan.hoist)
     )
     if plan.sum_stages == 2:
         partials = programs * problem.width * problem.column_sums * 4

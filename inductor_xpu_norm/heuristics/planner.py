@@ -134,7 +134,7 @@ def _with_grids(profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterat
     fewer = (profile.cores * each // problem.segments for each in (resident // 2, resident // 4))
     for programs in dict.fromkeys([full, *(each for each in fewer if draft.walk is Walk.RESIDENT)]):
         if 0 < programs <= full:
-            tile = rules.finishing_tile(profile, problem, programs, 128 // draft.warp_size, draft.warp_size)
+            tile = rules.finishing_tile(profile, problem, programs, draft.warp_size)
             on_a_core = math.ceil(programs * problem.segments * sharing / profile.cores)
             yield replace(draft, programs=programs, sum_tile=tile, registers=_roomiest(profile, draft, on_a_core))
 
@@ -155,8 +155,8 @@ def _rank(profile: DeviceProfile, problem: Problem, candidate: Plan, config: Lau
         time = cost.microseconds(profile, problem, candidate, config)
         if candidate.sum_tile and candidate.sum_stages == 1:
             time = max(time, math.ceil(problem.rows / candidate.sum_tile.rows) * cost.COSTS.memory_latency + cost.COSTS.launch)
-        # Where the model sees no difference, fewer tiles are less code.
-        return time * (1 + 0.002 * candidate.tiles), config.num_warps
+        # Where the model sees little difference, prefer less code, and the small register file.
+        return time * (1 + 0.002 * candidate.tiles + 0.03 * candidate.registers.large_grf), config.num_warps
     padding = round(candidate.tiles * candidate.tile_width / problem.width, 1)
     vectors = abs(math.log2(in_tile / (2 * rules.lane_vector(problem))))
     if candidate.strided:

@@ -32,7 +32,8 @@ def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, confi
     working = problem.live_values + (1 + packed if profile.widens_early else 0)
     if plan.walk is Walk.RESIDENT:
         if plan.sum_stages == 2 or profile.waves:
-            held = problem.column_sums * (plan.sum_stages == 2) + plan.hoist * problem.column_values
+            held = problem.column_sums * (plan.sum_stages == 2)
+            held += problem.column_values * (1 if plan.hoist else 0.25)
         else:  # in a single step, early weights stay packed, and the compiler loads late ones early anyway
             held = 0.5 + (plan.hoist + 1) * problem.column_values / 8
         values = plan.tiles * (working + held + plan.prefetch * packed)

@@ -15,7 +15,8 @@ import subprocess
 import sys
 import tempfile
 import types
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,7 @@ def start(tools: str) -> None:
     os.environ["TRITON_DISABLE_LINE_INFO"] = "1"
     os.environ["TRITON_CACHE_DIR"] = str(_tools / "cache")
     os.environ["OCL_ICD_VENDORS"] = str(_tools / "opencl/lib/libintelocl.so")
+    warnings.filterwarnings("ignore", "Non-empty compiler output")
     sys.path.insert(0, str(_tools / "python"))
     from triton.backends import backends
 
@@ -119,7 +121,7 @@ def resources(kernel: Kernel, architecture: str) -> Resources:
         return int(found[1]) if found else 0
 
     traffic: collections.Counter[int] = collections.Counter()
-    for message in re.findall(r"load\.ugm\.(\w+)\.a64", assembly):
+    for message in re.findall(r"load\.ugm\.(\w+)\.a(?:64|32)(?!\S*(?:\.ss\[|bti\[255))", assembly):  # no spills
         traffic[_LOAD_BYTES.get(message, 0)] += _LOAD_BYTES.get(message, 0)
     return Resources(
         spill_bytes=field("spill_size"),
@@ -131,6 +133,14 @@ def resources(kernel: Kernel, architecture: str) -> Resources:
         shared_bytes=compiled.metadata.shared,
         load_bytes=max(traffic, key=lambda size: (traffic[size], size), default=0),
     )
+
+
+def least_spilling(configs: list[Kernel], architecture: str) -> tuple[Resources, int]:
+    """Stock's best config with the small register file, and its spill with the large one."""
+    small = [resources(kernel, architecture) for kernel in configs]
+    best = min(small, key=lambda each: each.spill_bytes)
+    large = [resources(replace(kernel, large_grf=True), architecture) for kernel in configs if best.spill_bytes]
+    return best, min((each.spill_bytes for each in large), default=0)
 
 
 def _loop_barriers(llvm: str) -> int:
@@ -150,10 +160,11 @@ def _loop_barriers(llvm: str) -> int:
 
 
 @functools.cache
-def _queue() -> Any:
+def _context_and_queue() -> tuple[Any, Any]:
     import pyopencl
 
-    return pyopencl.CommandQueue(pyopencl.Context(pyopencl.get_platforms()[0].get_devices()))
+    context = pyopencl.Context(pyopencl.get_platforms()[0].get_devices())
+    return context, pyopencl.CommandQueue(context)
 
 
 def _without_group_size_hint(spirv: bytes) -> bytes:
@@ -178,9 +189,9 @@ def run(kernel: Kernel, programs: int, memories: list[bytes], arguments: list[tu
     """Launch on the CPU. An argument is a number with its type, or ("memory", index). Returns the memories."""
     import pyopencl
 
-    compiled, queue = _compile(kernel), _queue()
-    program = pyopencl.Program(queue.context, _without_group_size_hint(compiled.asm["spv"])).build()
-    buffers = [pyopencl.Buffer(queue.context, pyopencl.mem_flags.COPY_HOST_PTR, hostbuf=each) for each in memories]
+    compiled, (context, queue) = _compile(kernel), _context_and_queue()
+    program = pyopencl.Program(context, _without_group_size_hint(compiled.asm["spv"])).build()
+    buffers = [pyopencl.Buffer(context, pyopencl.mem_flags.COPY_HOST_PTR, hostbuf=each) for each in memories]
     scalars = {"i32": np.int32, "i64": np.int64}
     values = [buffers[value] if kind == "memory" else scalars[kind](value) for kind, value in arguments]
     if compiled.metadata.shared:
