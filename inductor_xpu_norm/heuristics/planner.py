@@ -36,6 +36,8 @@ def candidates(profile: DeviceProfile, problem: Problem) -> list[Plan]:
         if profile.is_intel or walk is not Walk.RESIDENT:
             plans = [p for p in plans if rules.loads_whole_vectors(problem, p, p.configs[0])] or plans
         plans = [p for p in plans if rules.keeps_reductions_local(problem, p, p.configs[0])] or plans
+        # A grid of one- and two-warp programs is limited by the rate at which they are launched.
+        plans = [p for p in plans if p.programs or p.configs[0].num_warps >= 4] or plans
         if plans:
             return sorted(plans, key=lambda each: _rank(profile, problem, each, each.configs[0]))
     raise ValueError(f"no tile of {problem} fits the registers of {profile.name}")

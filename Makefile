@@ -1,0 +1,45 @@
+# Every target sets up what it needs in $(VENV). A torch that you already have is used as it is.
+PYTHON ?= python3
+VENV ?= .venv
+# A requirement such as 'torch==2.11.*' installs that release in $(VENV) instead.
+TORCH ?=
+XPU_CASES ?= full
+RELEASES = 2.11 2.12 2.13 2.14 2.15 2.16
+
+BIN = $(abspath $(VENV))/bin
+READY = $(VENV)/.ready
+
+.PHONY: demo test lint fuzz test-long test-releases xpu-check
+
+demo: $(READY)
+	$(BIN)/inductor-xpu-norm demo
+
+test: $(READY)
+	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_ARGS)
+
+# mypy cannot follow setuptools' package-dir, so it reads an installed tree.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build
+	$(BIN)/python -m pip install -q --no-deps --target build/typed .
+	cp -r tools build/typed
+	cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml -p inductor_xpu_norm -p tools
+
+fuzz: $(READY)
+	$(BIN)/pytest -q -n auto -m slow tests/lowering/test_generated_graphs.py
+
+test-long: $(READY)
+	$(BIN)/python -m pip install -q timm transformers diffusers "torch==$$($(BIN)/python -c 'import torch; print(torch.__version__)')"
+	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow --ignore tests/lowering/test_generated_graphs.py
+
+test-releases:
+	for release in $(RELEASES); do $(MAKE) test VENV=.venv-$$release TORCH="torch==$$release.*" || exit; done
+
+xpu-check: $(READY)
+	tools/setup_xpu_tools.sh $(BIN)/python .xpu-tools
+	$(BIN)/python -m tools.xpu_check .xpu-tools $(XPU_CASES)
+
+$(READY): pyproject.toml tools/setup_venv.py
+	$(PYTHON) tools/setup_venv.py $(VENV) $(if $(TORCH),--torch '$(TORCH)')
+	touch $@

@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+from inductor_xpu_norm.bench import cases, tables
+from inductor_xpu_norm.bench.plot import plot
+from inductor_xpu_norm.cli import main
+
+
+def report(**plugin):
+    times = {"copy": (10, 20), "stock": (11, 40), "plugin": (10, 25)}
+    peers = {peer: {"forward_us": forward, "backward_us": backward} for peer, (forward, backward) in times.items()}
+    peers["plugin"] = plugin or peers["plugin"]
+    row = {"case": "ln 128x197x384 bf16", "group": "plain", "floor_bytes": (3e7, 5e7), "peers": peers}
+    return {"suite": "operators", "device": "a GPU", "versions": {"torch": "2.11"}, "rows": [row]}
+
+
+def test_the_default_cases_are_the_yardstick():
+    groups = [case.group for case in cases.select([])]
+    assert (groups.count("plain"), groups.count("hard"), len(groups)) == (21, 6, 28)
+    assert len(cases.select(["sweep", "untuned"])) == 20
+
+
+@pytest.mark.parametrize("text", ["ln 128x197x384 bf16", "LayerNorm [128, 197, 384] BFloat16", "layer_norm 128,197,384"])
+def test_cases_as_people_type_them(text):
+    assert cases.select([text]) == cases.CASES[:1]
+
+
+def test_the_floor_counts_each_full_tensor_once():
+    assert cases.Case.parse("ln_amp 10x10 fp32").floor_bytes == (1200, 1600)
+
+
+def test_the_summary_gives_efficiency_and_speed_up():
+    summary = tables.summarize(report())
+    assert "plugin on 1 plain cases: 1.000 / 0.800" in summary.notes[1] and "1.60x stock" in summary.notes[2]
+    assert not summary.faults
+
+
+@pytest.mark.parametrize(
+    ("plugin", "fault"),
+    [({"forward_us": 11.5, "backward_us": 25}, "forward runs at 0.96x stock"), ({"error": "mismatch"}, "plugin failed: mismatch")],
+)
+def test_check_objects_to_slowdowns_and_failures(plugin, fault):
+    (found,) = tables.summarize(report(**plugin)).faults
+    assert fault in found
+
+
+def test_the_plot_survives_a_failed_case(tmp_path):
+    plot(report(error="out of memory"), tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_bench_times_without_graphs_and_survives_a_case_that_cannot_run(tmp_path):
+    path = tmp_path / "results.json"
+    arguments = ["bench", "rms 512x1024 fp16", "ln 4000000x400000", "--peers", "copy", "plugin", "--timing", "queue"]
+    assert main([*arguments, "--workers", "2", "--json", str(path), "--check"]) == 1
+    fine, huge = (row["peers"]["plugin"] for row in json.loads(path.read_text())["rows"])
+    assert fine["forward_us"] > 0 and len(fine["plans"]) == 2
+    assert "out of memory" in huge["error"]

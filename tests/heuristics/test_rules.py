@@ -1,0 +1,184 @@
+import dataclasses
+import types
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from inductor_xpu_norm import heuristics
+from inductor_xpu_norm.heuristics import PROFILES, LaunchConfig, Problem, Walk, cost, plan, rules
+from inductor_xpu_norm.heuristics.registers import elements_per_lane, registers_needed
+
+MAX, B580, A770, H100 = (PROFILES[name] for name in ("max-1550", "arc-b580", "arc-a770", "h100"))
+PR_2282 = [(128 * 197, 384), (64 * 784, 256), (64 * 28 * 28, 256), (256 * 197, 256), (128 * 196, 384)]
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
+profiles = st.sampled_from(list(PROFILES.values()))
+sizes = st.integers(0, 20).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
+
+
+def backward(rows, width, itemsize=2):
+    return Problem.backward("layer_norm", rows, width, itemsize)
+
+
+@st.composite
+def problems(draw):
+    make = draw(st.sampled_from([Problem.forward, Problem.backward]))
+    problem = make(draw(st.sampled_from(["layer_norm", "rms_norm"])), draw(sizes), 7 + draw(sizes), draw(st.sampled_from([2, 4])))
+    return dataclasses.replace(
+        problem,
+        loads=problem.loads + draw(st.sampled_from([(), (), (1,), (4, 4, 2)])),
+        live_values=problem.live_values + draw(st.sampled_from([0, 0, 3, 12])),
+        column_sums=problem.column_sums and draw(st.integers(1, 6)),
+        transposed_bytes=draw(st.sampled_from([0, 0, 0, 2, problem.element_bytes])),
+        dynamic_rows=draw(st.booleans()),
+        dynamic_width=draw(st.sampled_from([False, False, False, True])),
+    )
+
+
+@seeded
+@given(profiles, problems(), st.sampled_from([None, 1, 8]))
+def test_every_problem_gets_a_plan_that_the_device_can_launch(profile, problem, length):
+    chosen = plan(profile, problem, length)
+    assert chosen.tiles * chosen.tile_width >= problem.width
+    assert 1 <= len(chosen.configs) <= (length or profile.shortlist)
+    assert chosen.warp_size in profile.warp_sizes
+    assert bool(chosen.sum_stages) == bool(problem.column_sums) == bool(chosen.sum_tile)
+    assert all(reason for _, reason in chosen.reasons)
+    for config in chosen.configs:
+        assert config.num_warps * chosen.warp_size <= profile.max_group_size
+        assert config.num_warps <= 32 or not chosen.registers.large_grf
+        assert elements_per_lane(chosen, config) >= 1, "lanes that repeat an element would race an in-place store"
+        assert config.rows == 1 or chosen.walk is not Walk.SPLIT
+
+
+def test_the_work_group_size_bounds_the_warps():
+    assert rules.warp_counts(MAX, 32)[-1] == 32 and rules.warp_counts(MAX, 16)[-1] == 64
+    small = dataclasses.replace(MAX, max_group_size=256)
+    wide = plan(small, backward(4096, 16384))
+    assert wide.configs[0].num_warps * wide.warp_size <= 256
+    assert plan(MAX, backward(4096, 16384)).walk is Walk.RESIDENT is not wide.walk
+
+
+@pytest.mark.parametrize(("width", "tiling"), [(384, (3, 128)), (1024, (1, 1024)), (1025, (9, 128)), (5120, (5, 1024))])
+def test_tiles_cover_a_row_without_the_next_power_of_two(width, tiling):
+    assert tiling in rules.column_tilings(width)
+    assert all(width <= tiles * each < 1.5 * width for tiles, each in rules.column_tilings(width))
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "width"), [("max-1550", 65536, 2048), ("max-1100", 57344, 1792), ("arc-b580", 20480, 640), ("arc-a770", 32768, 2047)]
+)
+def test_the_upstream_gate_has_its_published_edges(name, rows, width):
+    gate, profile = rules.upstream_picks_two_stages, PROFILES[name]
+    assert gate(profile, rows + 1, width)
+    assert not gate(profile, rows, width) and not gate(profile, rows + 1, width + 1)
+
+
+@seeded
+@given(profiles, st.integers(8193, 2**22), st.integers(8, 2048))
+def test_wherever_upstream_picks_two_stages_so_do_we(profile, rows, width):
+    rows = max(rows, 1024 * profile.cores + 1)
+    width = min(width, 4 * profile.engines, 64 * profile.cores - 1)
+    assert rules.upstream_picks_two_stages(profile, rows, width)
+    assert plan(profile, backward(rows, width)).sum_stages == 2
+
+
+@pytest.mark.parametrize("name", PROFILES)
+def test_the_shapes_of_pr_2282_get_two_stages(name):
+    assert {plan(PROFILES[name], backward(*shape)).strategy for shape in PR_2282} == {"two_stage"}
+
+
+def test_the_strategy_flips_with_the_sub_slice_count_alone():
+    strategies = [plan(dataclasses.replace(MAX, cores=cores), backward(256, 768)).strategy for cores in (63, 64)]
+    assert strategies == ["two_stage", "one_stage"]
+
+
+@pytest.mark.parametrize("change", [{"dynamic_rows": True}, {"sums_need_row_pass": True}, {"segments": 2}])
+def test_few_rows_still_get_two_stages_where_one_cannot_serve(change):
+    assert plan(MAX, dataclasses.replace(backward(64, 768), **change)).sum_stages == 2
+
+
+def test_warps_grow_with_the_live_tile():
+    lanes = [(each := plan(B580, backward(65536, width))).configs[0].num_warps * each.warp_size for width in (1024, 16384)]
+    assert lanes[0] <= 128 and lanes[1] >= 512
+    busy = dataclasses.replace(backward(65536, 4096), live_values=8)
+    assert elements_per_lane(fused := plan(B580, busy), fused.configs[0]) < elements_per_lane(
+        plain := plan(B580, backward(65536, 4096)), plain.configs[0]
+    )
+
+
+def test_the_large_register_file_is_asked_for_only_by_a_tile_that_needs_it():
+    for problem in (Problem.forward("rms_norm", 65536, 128, 2), backward(65536, 128), backward(65536, 16384)):
+        chosen = plan(MAX, problem)
+        small = chosen.registers.per_lane // (1 + chosen.registers.large_grf)
+        assert chosen.registers.large_grf == (registers_needed(MAX, problem, chosen, chosen.configs[0]) > small)
+    assert not plan(MAX, Problem.forward("rms_norm", 65536, 128, 2)).registers.large_grf
+    assert plan(MAX, backward(65536, 16384)).registers.large_grf
+
+
+def test_the_model_charges_for_barriers():
+    problem = backward(64, 512)
+    base = dataclasses.replace(plan(H100, problem), tiles=1, tile_width=512, prefetch=False)
+    within, across = LaunchConfig(1, 1), LaunchConfig(1, 16)
+    assert [cost.warp_spread(problem, base, each)[1] for each in (within, across)] == [1, 16]
+    assert cost.microseconds(H100, problem, base, within) < cost.microseconds(H100, problem, base, across)
+
+
+@pytest.mark.parametrize("profile", [MAX, B580, A770], ids=lambda each: each.name)
+def test_the_grid_is_bounded_by_the_device(profile):
+    grids = [plan(profile, Problem.forward("layer_norm", rows, 256, 2)).programs for rows in (1, 2**20, 2**24)]
+    assert grids[0] == 1 and grids[1] == grids[2] <= 2 * profile.engines * profile.warps_per_engine
+
+
+@pytest.mark.parametrize("name", PROFILES)
+@pytest.mark.parametrize("width", [24, 96, 255, 256])
+def test_a_narrow_row_stays_in_one_warp(name, width):
+    problem = backward(65536, width)
+    chosen = plan(PROFILES[name], problem)
+    assert cost.warp_spread(problem, chosen, chosen.configs[0])[1] == 1
+
+
+def test_mixed_element_sizes_share_a_vector():
+    assert plan(MAX, backward(65536, 384)).vector is None
+    assert plan(MAX, dataclasses.replace(backward(65536, 384), loads=(2, 4))).vector == 4
+
+
+def test_few_rows_are_split_from_a_width_on():
+    assert plan(H100, Problem.forward("rms_norm", 66, 32768, 2)).walk is Walk.SPLIT
+    assert plan(H100, Problem.forward("rms_norm", 67, 32768, 2)).walk is Walk.RESIDENT
+    assert plan(H100, Problem.forward("rms_norm", 66, 32767, 2)).walk is Walk.RESIDENT
+
+
+def xpu(**changes):
+    properties = {
+        "name": "Intel(R) Graphics",
+        "device_id": 0x0BD5,
+        "gpu_subslice_count": 56,
+        "gpu_eu_count": 448,
+        "sub_group_sizes": [16, 32],
+        "local_mem_size": 2**17,
+        "has_fp64": True,
+        "max_work_group_size": 1024,
+    }
+    return heuristics.profile_from_xpu(types.SimpleNamespace(**properties | changes))
+
+
+def test_counts_are_queried_even_for_a_known_device():
+    assert (xpu().name, xpu().cores, xpu().cache_bytes) == ("max-1550", 56, MAX.cache_bytes)
+
+
+def test_an_unknown_intel_gpu_gets_a_safe_profile():
+    meteor_lake = xpu(device_id=1, gpu_subslice_count=8, gpu_eu_count=128, sub_group_sizes=[8, 16, 32], has_fp64=False)
+    assert (meteor_lake.register_bytes, meteor_lake.warp_sizes, meteor_lake.has_fp64) == (32, (16, 32), False)
+    assert xpu(device_id=1).register_bytes == 64
+    assert plan(meteor_lake, backward(65536, 768)).programs <= meteor_lake.engines * 8
+
+
+def test_an_unknown_nvidia_gpu_gets_a_profile_from_its_properties():
+    properties = types.SimpleNamespace(
+        name="Some GPU", major=8, minor=9, multi_processor_count=24, max_threads_per_multi_processor=1536,
+        shared_memory_per_block_optin=101376, L2_cache_size=2**25,
+    )  # fmt: skip
+    profile = heuristics.profile_from_cuda(properties)
+    assert (profile.cores, profile.warps_per_engine, profile.architecture) == (24, 12, "sm_89")
+    assert plan(profile, backward(65536, 768)).programs % 24 == 0

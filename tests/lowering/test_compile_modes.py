@@ -1,0 +1,133 @@
+"""The ways in which people call `torch.compile`."""
+
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICE, backend, check, compare, python, randn
+from spellings import layer_norm, llama
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+
+def block(x, w, b, m):
+    h = x + F.gelu(layer_norm(x, w, b)) @ m / 8
+    return llama(h, w), h
+
+
+def operands(rows=20):
+    return randn(3, rows, 48), randn(48), randn(48), randn(48, 48)
+
+
+def templated():
+    return counters["inductor_xpu_norm"]["templated"]
+
+
+def test_dynamic_true():
+    check(block, *operands(), dynamic=True, slack=4)
+
+
+def test_an_unbacked_row_count():
+    def function(x, w, b):
+        return layer_norm(x[x[:, 0].detach() > 0], w, b)
+
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(function, randn(30, 48), randn(48), randn(48), fullgraph=True)
+
+
+def test_a_graph_break():
+    def function(x, w, b, m):
+        y = layer_norm(x, w, b)
+        torch._dynamo.graph_break()
+        return llama(y, w)
+
+    assert len(check(function, *operands()).kernels) == 4
+
+
+def test_blocks_compiled_one_by_one_share_their_code():
+    blocks = [torch.nn.Sequential(torch.nn.Linear(48, 48), torch.nn.LayerNorm(48)).to(DEVICE) for _ in range(3)]
+    x, shared = randn(20, 48), backend()
+    eager = functools.reduce(lambda h, each: each(h), blocks, x)
+    ours = functools.reduce(lambda h, each: torch.compile(each, backend=shared)(h), blocks, x)
+    torch.testing.assert_close(ours, eager)
+    assert counters["inductor_xpu_norm"]["matched"] == 1
+
+
+@pytest.mark.parametrize("selective", [False, True])
+def test_activation_checkpointing(selective):
+    def keep_products(context, op, *args, **kwargs):
+        return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.mm.default else CheckpointPolicy.PREFER_RECOMPUTE
+
+    options = {"context_fn": functools.partial(create_selective_checkpoint_contexts, keep_products)} if selective else {}
+    compiled = torch.compile(lambda *inputs: checkpoint(block, *inputs, use_reentrant=False, **options), backend=backend())
+    compare(compiled, block, operands(), slack=4)
+    assert counters["inductor_xpu_norm"]["matched"] == 2 and templated() >= 4
+
+
+@pytest.mark.parametrize("transform", ["grad", "vmap", "jvp"])
+def test_torch_func(transform):
+    def function(x, w):
+        if transform == "grad":
+            return torch.func.grad(lambda t: llama(t, w).sin().sum())(x)
+        if transform == "vmap":
+            return torch.func.vmap(llama, in_dims=(1, None))(x, w)
+        return torch.func.jvp(lambda t: llama(t, w), (x,), (x.cos(),))
+
+    check(function, randn(3, 9, 48, grad=False), randn(48, grad=False), slack=4, fullgraph=True)
+
+
+def test_compiled_autograd():
+    compiler, inputs = torch.compile(backend=backend()), operands()
+    want = torch.autograd.grad(block(*inputs)[0].sin().sum(), inputs)
+    loss = torch.compile(block, backend=backend())(*inputs)[0].sin().sum()
+    with torch._dynamo.compiled_autograd._enable(compiler):
+        loss.backward()
+    torch.testing.assert_close([each.grad for each in inputs], want, rtol=1e-3, atol=1e-3)
+    assert templated() >= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "reduce-overhead"},
+        {"options": {"max_autotune": True, "max_autotune_gemm_backends": "ATEN", "coordinate_descent_tuning": True}},
+        {"options": {"cpp_wrapper": True}},
+        {"options": {"combo_kernels": True}},
+    ],
+    ids=["reduce-overhead", "max-autotune", "cpp_wrapper", "combo_kernels"],
+)
+def test_modes_that_need_a_device(options):
+    compiled = torch.compile(block, **options)
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        compare(compiled, block, operands(300), slack=8)
+    assert templated() >= 6
+
+
+@pytest.mark.gpu
+def test_freezing():
+    model, x = torch.nn.Sequential(torch.nn.Linear(48, 48), torch.nn.LayerNorm(48)).to(DEVICE).eval(), randn(20, 48)
+    with torch.no_grad(), torch._inductor.config.patch(freezing=True):
+        torch.testing.assert_close(torch.compile(model)(x), model(x))
+    assert templated() == 1
+
+
+@pytest.mark.gpu
+def test_an_aot_package_loads_without_the_plugin(tmp_path):
+    model, x = torch.nn.LayerNorm(384).to(DEVICE), randn(300, 384, grad=False)
+    exported = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    torch._inductor.aoti_compile_and_package(exported, package_path=str(tmp_path / "norm.pt2"))
+    assert templated() == 1
+    torch.export.save(exported, tmp_path / "exported.pt2")
+    torch.save((x[:77], model(x[:77])), tmp_path / "io.pt")
+    code = """
+import sys
+sys.modules["inductor_xpu_norm"] = None
+import torch, torch._inductor.codecache
+x, want = torch.load("io.pt")
+torch.testing.assert_close(torch._inductor.aoti_load_package("norm.pt2")(x), want)
+torch.testing.assert_close(torch.export.load("exported.pt2").module()(x), want)
+"""
+    python(code, cwd=tmp_path, TORCH_DEVICE_BACKEND_AUTOLOAD=0)

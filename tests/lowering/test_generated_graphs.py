@@ -1,0 +1,149 @@
+"""Random graphs of one to four norms against float64. `make fuzz` runs many more than CI does."""
+
+import contextlib
+import os
+import re
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICE, WALKS, check, forced, randn
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+from spellings import LAYER, RMS
+
+from inductor_xpu_norm.lowering import groups, ordering, render
+
+NORMS = [RMS[name] for name in ("llama", "gemma", "t5", "functional", "division", "weight_before_norm")]
+NORMS += [LAYER[name] for name in ("functional", "no_affine", "deberta", "cohere", "var")]
+
+
+def in_place(a, b, w):
+    h = a * 2
+    h[:, 1:].add_(b[:, :-1])
+    return h
+
+
+def square_transpose(a, b, w):
+    flat = a.flatten(0, 1)
+    return (flat + flat.t()).view_as(a) if flat.shape[0] == flat.shape[1] else a.flip(0)
+
+
+# Each maps two earlier values and a parameter to a new value of the same shape.
+NEIGHBOURS = [
+    lambda a, b, w: a + b,
+    lambda a, b, w: a * torch.sigmoid(b),
+    lambda a, b, w: F.gelu(a + w),
+    lambda a, b, w: a * w + b,
+    lambda a, b, w: a.roll(1, 1) + b,
+    lambda a, b, w: a.flip(-1) - b,
+    lambda a, b, w: torch.cat((-a[..., 3:], b[..., :3]), -1),
+    lambda a, b, w: a.transpose(0, 1).contiguous().view_as(a) + b,
+    lambda a, b, w: a.transpose(1, 2).contiguous().transpose(1, 2),
+    lambda a, b, w: a * (1 + b[:, :1]) + b[:, -1:],
+    lambda a, b, w: a - b.mean((0, 1)),
+    lambda a, b, w: a + b.mean(-1, keepdim=True),
+    lambda a, b, w: a + (b @ torch.outer(w, w.flip(0))) / w.numel(),
+    lambda a, b, w: a + F.softmax(b, -1),
+    in_place,
+    square_transpose,
+]
+SHAPES = [(2, 3, 8), (1, 1, 40), (3, 5, 17), (2, 12, 24), (2, 33, 48), (4, 8, 32), (1, 37, 130), (3, 3, 9)]
+
+
+def steps(functions):
+    return st.tuples(st.sampled_from(functions), st.integers(1, 3), st.integers(1, 5), st.integers(0, 1), st.booleans())
+
+
+graphs = st.fixed_dictionaries(
+    {
+        "blocks": st.lists(st.tuples(st.lists(steps(NEIGHBOURS), max_size=2), steps(NORMS)), min_size=1, max_size=4),
+        "after": st.lists(steps(NEIGHBOURS), max_size=2),
+        "shape": st.sampled_from(SHAPES),
+        "dtype": st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16]),
+        "walk": st.sampled_from([None, None, *WALKS]),
+        "frozen": st.sampled_from([(), (), (1,), (2,), (2, 3)]),
+        "dynamic": st.sampled_from([False, False, False, True]),
+    }
+)
+
+
+def run(graph):
+    program = [step for before, norm in graph["blocks"] for step in (*before, norm)] + graph["after"]
+
+    def function(x, r, *parameters):
+        values, outputs = [r, x], []
+        for op, first, second, parameter, is_output in program:
+            a, b = values[-min(first, len(values))], values[-min(second, len(values))]
+            w = parameters[parameter]
+            values.append(op(a, w, parameters[1 - parameter]) if op in NORMS else op(a, b, w))
+            outputs += [values[-1]] * is_output
+        return values[-1], *outputs
+
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    shapes = [graph["shape"]] * 2 + [graph["shape"][-1:]] * 2
+    inputs = [randn(*shape, dtype=graph["dtype"], grad=i not in graph["frozen"]) for i, shape in enumerate(shapes)]
+    walk = graph["walk"] if not graph["dynamic"] else None
+    with forced(walk) if walk else contextlib.nullcontext():
+        return check(function, *inputs, templated=False, slack=6, dynamic=graph["dynamic"], profile="max-1550")
+
+
+def explore(examples, start):
+    kernels = []
+
+    @seed(start)
+    @settings(max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @given(graphs)
+    def explore_one(graph):
+        kernels.append(len(run(graph).kernels))
+
+    explore_one()
+    assert sum(map(bool, kernels)) > len(kernels) / 2, "most graphs should run through our templates"
+
+
+@pytest.mark.parametrize("start", range(2))
+def test_generated_graphs(start):
+    explore(8, start)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", range(100, 100 + int(os.environ.get("GRAPHS", 2000 if DEVICE == "cpu" else 300)) // 20))
+def test_many_generated_graphs(start):
+    explore(20, start)
+
+
+def graph_of(*program, shape=(4, 8, 32), walk=None):
+    *before, last = [(op, first, second, 0, True) for op, first, second in program]
+    blocks = [([], step) for step in before]
+    return {"blocks": blocks, "after": [last], "shape": shape, "dtype": torch.float32, "walk": walk, "frozen": (), "dynamic": False}
+
+
+def render_without_masks(*arguments, stock=render._body, **context):
+    return re.sub(r"tl\.where\(rmask_\w+,", "tl.where(True,", stock(*arguments, **context))
+
+
+FAULTS = {
+    "wrong_element": (
+        mock.patch.object(groups.RowGroup, "_is_hazard_free", lambda *_: True),
+        graph_of((LAYER["functional"], 1, 1), (square_transpose, 1, 1)),
+    ),
+    "lost_mask": (
+        mock.patch.object(render, "_body", render_without_masks),
+        graph_of((LAYER["functional"], 1, 1), (NEIGHBOURS[0], 1, 2), shape=(3, 5, 17), walk="resident"),
+    ),
+    "cycle": (
+        mock.patch.object(ordering.Ordering, "would_cycle", lambda *_: False),
+        graph_of((LAYER["functional"], 1, 1), (NEIGHBOURS[12], 1, 1)),
+    ),
+}
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a planted fault may write out of bounds")
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(name):
+    fault, graph = FAULTS[name]
+    assert run(graph).kernels
+    with fault, pytest.raises(Exception):  # noqa: B017
+        run(graph)

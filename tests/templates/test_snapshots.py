@@ -1,0 +1,68 @@
+"""The generated code as readable files. Update them with EXPECTTEST_ACCEPT=1."""
+
+import os
+import re
+from pathlib import Path
+
+import expecttest
+import pytest
+import torch
+from harness import generate, python
+
+from inductor_xpu_norm.bench.cases import Case
+
+PINNED = "2.11"
+SNAPSHOTS = Path(__file__).parent.parent / "snapshots"
+CASES = {
+    "two_stage": ("ln 600x384", "h100", "max-1550"),
+    "one_stage": ("add_rms 16x1024", "h100", "arc-b580"),
+    "mixed_dtypes": ("ln_amp 600x256 fp32", "arc-a770"),
+    "per_sample": ("adaln 4x64x128", "max-1550"),
+    "strided": ("ln_nchw 2x32x16x16", "h100"),
+    "looped": ("ln 40x70000", "max-1550"),
+    "split": ("rms 8x65536", "h100"),
+}
+
+
+def readable(kernel):
+    lines = [f"# {kernel.direction}: {kernel.plan}"]
+    for launch in kernel.rendering.launches:
+        code = launch.source[launch.source.index("set_driver_to_gpu()") :].split("\n", 1)[1]
+        options = f"    backend_options={launch.triton_meta.get('backend_options', {})},\n"
+        lines.append(re.sub(r"    filename=.*\n.*\n.*\n", options, code))
+    return "\n".join(lines)
+
+
+@pytest.mark.skipif(not torch.__version__.startswith(PINNED), reason=f"snapshots are of torch {PINNED}")
+@pytest.mark.parametrize(("name", "profile"), [(name, profile) for name, (_, *profiles) in CASES.items() for profile in profiles])
+def test_generated_code(name, profile):
+    case = Case.parse(CASES[name][0])
+    _, outcome = generate(case.function, *case.inputs("cpu"), profile=profile, dynamic=False)
+    actual, path = "\n\n".join(map(readable, outcome.kernels)), SNAPSHOTS / f"{name}.{profile}.py.txt"
+    if os.environ.get("EXPECTTEST_ACCEPT"):
+        path.write_text(actual)
+    expecttest.TestCase().assertMultiLineEqualMaybeCppStack(path.read_text(), actual)
+
+
+SM_90 = """
+import sys
+from harness import generate
+from sm90 import compile_for_sm90, registers_and_stack
+from inductor_xpu_norm.bench.cases import Case
+
+for name in sys.argv[1:]:
+    case = Case.parse(name)
+    for kernel in generate(case.function, *case.inputs("cpu"), dynamic=False)[1].kernels:
+        for launch in kernel.rendering.launches:
+            built = compile_for_sm90(launch)
+            assert registers_and_stack(built)[1] <= 64, f"{name} {launch.label} spills"
+            print(launch.label)
+"""
+
+
+def test_every_template_compiles_for_sm_90(tmp_path):
+    names = ["ln 600x384 bf16 dyn", "ln 16x1000", "adaln 4x64x128", "ln_nchw 2x32x16x16", "ln 9x65536", "rms 100x70000"]
+    built = python(SM_90, *names, "rms 600x24576", "ln 70x23000", cwd=tmp_path, TRITON_INTERPRET=None).stdout.split()
+    rows = {f"{walk}_rows" for walk in ("resident", "strided", "looped", "split")}
+    sums = {f"{walk}two_stage" for walk in ("", "strided_", "reread_", "split_")}
+    assert set(built) >= {*rows, *sums, "one_stage", "finish_sums"}

@@ -1,0 +1,66 @@
+"""The real norm classes of transformers, timm and diffusers, and PyTorch's own samples. `make test-long`."""
+
+import importlib
+
+import pytest
+import torch
+from harness import DEVICE, FLOATS, check, randn
+
+pytestmark = pytest.mark.slow
+WIDTH = 48
+ROWS, IMAGES = (2, 7, WIDTH), (2, WIDTH, 4, 6)
+CLASSES = [
+    *(
+        (f"transformers.models.{family}.modeling_{family}.{name}", ROWS, {})
+        for family, name in [
+            ("llama", "LlamaRMSNorm"),
+            ("olmo2", "Olmo2RMSNorm"),
+            ("gemma", "GemmaRMSNorm"),
+            ("gemma3n", "Gemma3nRMSNorm"),
+            ("t5", "T5LayerNorm"),
+            ("imagegpt", "ImageGPTLayerNorm"),
+            ("qwen3_next", "Qwen3NextRMSNormGated"),
+            ("mamba2", "MambaRMSNormGated"),
+            ("cohere", "CohereLayerNorm"),
+            ("deberta", "DebertaLayerNorm"),
+            ("nemotron", "NemotronLayerNorm1P"),
+            ("olmo", "OlmoLayerNorm"),
+        ]
+    ),
+    ("transformers.models.vitdet.modeling_vitdet.VitDetLayerNorm", IMAGES, {}),
+    ("transformers.models.convnext.modeling_convnext.ConvNextLayerNorm", IMAGES, {"data_format": "channels_first"}),
+    *((f"timm.layers.norm.{name}", ROWS, {}) for name in ("LayerNorm", "RmsNorm", "RmsNormFp32")),
+    *((f"timm.layers.norm.{name}", IMAGES, {}) for name in ("LayerNorm2d", "LayerNormExp2d", "RmsNorm2d")),
+    *((f"diffusers.models.normalization.{name}", ROWS, {"eps": 1e-6}) for name in ("RMSNorm", "MochiRMSNorm", "FP32LayerNorm")),
+    ("diffusers.models.autoencoders.autoencoder_kl_wan.WanRMS_norm", IMAGES, {}),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("path", "shape", "options"), CLASSES, ids=[each[0].rpartition(".")[2] for each in CLASSES])
+def test_library_class(path, shape, options, dtype):
+    module, _, name = path.rpartition(".")
+    norm = getattr(importlib.import_module(module), name)((WIDTH,) if "ImageGPT" in name else WIDTH, **options)
+    names, gates = [name for name, _ in norm.named_parameters()], "Gated" in name
+
+    def function(*tensors):
+        parameters = dict(zip(names, tensors[1 + gates :], strict=True))
+        return torch.func.functional_call(norm, parameters, tensors[: 1 + gates])
+
+    shapes = [shape] * (1 + gates) + [each.shape for each in norm.parameters()]
+    assert len(check(function, *(randn(*each, dtype=dtype) for each in shapes)).matched) == 1
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("name", ["nn.functional.layer_norm", "nn.functional.rms_norm"])
+def test_opinfo_samples(name, dtype):
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    info, templated = next(op for op in op_db if op.name == name), 0
+    for sample in info.sample_inputs(DEVICE, dtype, requires_grad=True):
+        options = {"eps": 1e-5} | sample.kwargs  # the default of rms_norm depends on the dtype
+        torch._dynamo.reset()
+        outcome = check(lambda *inputs, options=options: info.op(*inputs, **options), sample.input, *sample.args, templated=False, slack=8)
+        assert outcome.kernels or outcome.declined or not sample.input.numel() or min(sample.args[0]) == 1
+        templated += bool(outcome.kernels)
+    assert templated or all(torch.Size(each.args[0]).numel() < 8 for each in info.sample_inputs(DEVICE, dtype))
