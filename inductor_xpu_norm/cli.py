@@ -49,7 +49,9 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, summary: str) -> argparse.ArgumentParser:
         examples = [line for line in _EXAMPLES.splitlines() if f"norm {name}" in line]
         epilog = "\n".join(["examples:", *examples])
-        return commands.add_parser(name, help=summary, description=summary, epilog=epilog, formatter_class=parser.formatter_class)
+        return commands.add_parser(
+            name, help=summary, description=summary, epilog=epilog, formatter_class=parser.formatter_class
+        )
 
     devices = ", ".join(heuristics.PROFILES)
     plan = command("plan", "Show the plans for a norm, with the reason for each choice. Needs no GPU.")
@@ -97,7 +99,11 @@ def _plan(options: argparse.Namespace) -> int:
         return 0
     print(f"{op} {'x'.join(map(str, shape))} {dtype} on {profile.name}")
     for name, plan in plans.items():
-        print(f"\n{name}: {plan}", *(f"  {choice + ':':13}{reason}" for choice, reason in plan.reasons), sep="\n")
+        print(
+            f"\n{name}: {plan}",
+            *(f"  {choice + ':':13}{reason}" for choice, reason in plan.reasons),
+            sep="\n",
+        )
     return 0
 
 

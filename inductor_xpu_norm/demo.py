@@ -61,16 +61,27 @@ def run(options: argparse.Namespace) -> int:
     install()
     torch.manual_seed(0)
     device = "cpu" if profile else gpu
-    layers = nn.Embedding(_VOCABULARY, _WIDTH), _Block(), _Block(), nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _VOCABULARY)
+    layers = (
+        nn.Embedding(_VOCABULARY, _WIDTH),
+        _Block(),
+        _Block(),
+        nn.LayerNorm(_WIDTH),
+        nn.Linear(_WIDTH, _VOCABULARY),
+    )
     model = nn.Sequential(*layers).to(device)
     twin, tokens = copy.deepcopy(model), torch.randint(_VOCABULARY, (2, 13), device=device)
     with decisions.uncached(), decisions.recording() as made:
-        losses = _train(model, torch.compile(model, backend=offline_backend(profile) if profile else "inductor"), tokens)
+        losses = _train(
+            model, torch.compile(model, backend=offline_backend(profile) if profile else "inductor"), tokens
+        )
     eager_losses, report = _train(twin, twin, tokens), Report.of(made)
 
     print(report, end="\n\n")
     steps = enumerate(zip(losses, eager_losses, strict=True))
-    print_table(("step", "loss", "in eager", "difference"), ((str(i), f"{a:.6f}", f"{b:.6f}", f"{abs(a - b):.1e}") for i, (a, b) in steps))
+    print_table(
+        ("step", "loss", "in eager", "difference"),
+        ((str(i), f"{a:.6f}", f"{b:.6f}", f"{abs(a - b):.1e}") for i, (a, b) in steps),
+    )
     pairs = zip(model.parameters(), twin.parameters(), strict=True)
     difference = torch.stack([(ours - eager).abs().max() for ours, eager in pairs]).max().item()
     templated = sum(bool(norm.forward and norm.backward) for norm in report.norms)

@@ -20,14 +20,16 @@ _IPEX = "intel-extension-for-pytorch"
 
 def installed_versions() -> dict[str, str]:
     """From package metadata: importing a stale intel-extension-for-pytorch ends the process."""
-    versions = {}
+    versions: dict[str, str] = {}
     for name in ("torch", "triton", *_INTEL_TRITONS, _IPEX):
         for distribution in importlib.metadata.distributions(name=name):
             versions.setdefault(name, distribution.version)
     return versions
 
 
-def installation_faults(versions: Mapping[str, str], environment: Mapping[str, str], is_xpu_build: bool) -> Iterator[str]:
+def installation_faults(
+    versions: Mapping[str, str], environment: Mapping[str, str], is_xpu_build: bool
+) -> Iterator[str]:
     release = tuple(int(part) for part in versions["torch"].split(".")[:2])
     if not _OLDEST <= release <= _NEWEST:
         yield f"torch {versions['torch']} is not supported. Fix: install a release from 2.11 to 2.16."
@@ -69,7 +71,10 @@ def _check_devices() -> Iterator[str]:
     if not (devices := list(filter(profiles.is_supported, devices))):
         print("devices: no Intel or NVIDIA GPU. `plan`, `demo` and `explain(..., device=...)` work without one.")
     for device in devices:
-        properties, profile = torch.get_device_module(device).get_device_properties(device), profiles.profile_of(device)
+        properties, profile = (
+            torch.get_device_module(device).get_device_properties(device),
+            profiles.profile_of(device),
+        )
         driver = getattr(properties, "driver_version", f"for CUDA {torch.version.cuda}")
         print(f"{device}: {properties.name}, driver {driver}; profile {profile.name}, {profile.cores} cores")
         print(f"{device}: self-check, about a minute ... ", end="", flush=True)

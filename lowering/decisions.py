@@ -93,7 +93,8 @@ def recording() -> Iterator[list[Decision]]:
 @contextlib.contextmanager
 def uncached() -> Iterator[None]:
     """A graph that comes from Inductor's caches is not decided on again."""
-    with torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False), torch._functorch.config.patch(
-        enable_autograd_cache=False, enable_remote_autograd_cache=False
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
+        torch._functorch.config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False),
     ):
         yield

@@ -25,7 +25,8 @@ def emit(scheduling: TritonScheduling, node: FusedNorm) -> None:
     printer = planned.printer
     V.graph.removed_buffers |= planned.removed
     printer.inplace_update_buffers = reusable_inputs(node)
-    overwritten = {*printer.mutations, *printer.inplace_update_buffers.values()}
+    # A trial run of the autotuner must not write through an output into the input that it took over.
+    overwritten = {*printer.mutations, *printer.inplace_update_buffers}
     environment = KernelEnvironment.of(planned.group.device)
     rendering = render(
         planned.program,
@@ -111,7 +112,11 @@ def _decision(planned: PlannedGroup, environment: KernelEnvironment, rendering: 
     origins = sorted({origin for node in planned.group.nodes for origin in node.node.get_origins()})
     spellings = (origin.meta.get("original_aten", origin.target) for origin in origins if origin.op == "call_function")
     buffers = {each.name: V.graph.try_get_buffer(each.value) for each in program.arguments if each.type[0] == "*"}
-    sizes = [program.rows_size, program.width_size, *(a.value for a in program.arguments if a.name not in buffers)]
+    sizes = [
+        program.rows_size,
+        program.width_size,
+        *(a.value for a in program.arguments if a.name not in buffers),
+    ]
     return decisions.Templated(
         norms=planned.norms,
         direction=_direction(planned),

@@ -70,11 +70,15 @@ def _residual_stream(found: Found, norm_outputs: set[Node]) -> Node | None:
     while stream.target is aten.permute.default:
         stream = uncast(stream.args[0])
     is_training = any(user.meta.get("partitioner_tag") == "is_backward" for user in _reachable_users(found))
-    is_users_choice = _SAVE in stream.meta or _SAVE in found.root.meta or torch._functorch.config.activation_memory_budget < 1
+    is_users_choice = (
+        _SAVE in stream.meta or _SAVE in found.root.meta or torch._functorch.config.activation_memory_budget < 1
+    )
     if stream.target is not aten.add.Tensor or not is_training or is_users_choice:
         return None
     terms = [each for each in stream.all_input_nodes if isinstance(each.meta.get("val"), torch.Tensor)]
-    if len(terms) < 2 or not all(statically_known_true(each.meta["val"].numel() == found.value.numel()) for each in terms):
+    if len(terms) < 2 or not all(
+        statically_known_true(each.meta["val"].numel() == found.value.numel()) for each in terms
+    ):
         return None
     # A term that is itself a norm has its input saved anyway, so recomputing the sum saves memory.
     branches = [term for term in terms if uncast(term).target is not aten.add.Tensor]
@@ -114,7 +118,9 @@ def lay_out_saved_rows(graph: GraphLowering) -> None:
     Inductor gives a saved tensor eager's strides, or channels-last ones whatever its dimensions mean. After a
     patch embedding, that transposes the whole residual stream. The backward is told the strides chosen here.
     """
-    if not config.keep_output_stride or graph.is_backward or graph.is_inference or type(graph) is not GraphLowering:  # not in subgraphs
+    if (
+        not config.keep_output_stride or graph.is_backward or graph.is_inference or type(graph) is not GraphLowering
+    ):  # not in subgraphs
         return
     output = graph.module.graph.output_node()
     by_rows = {norm.shape for _, norm in tags(graph.module.graph) if norm.dims == (len(norm.shape) - 1,)}

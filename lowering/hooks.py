@@ -133,7 +133,9 @@ def compile_or_step_aside(compile_graph: Callable[[torch.fx.GraphModule], Any], 
     return compiled
 
 
-def _extend_cache_key(stock: Callable[..., Any], details: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any) -> None:
+def _extend_cache_key(
+    stock: Callable[..., Any], details: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any
+) -> None:
     """Both the FX-graph and the AOTAutograd cache hash every attribute of `details`."""
     stock(details, gm, example_inputs, *args, **kwargs)
     # A backward compiles late, maybe under other settings. Its tags say what the forward decided.

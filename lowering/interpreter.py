@@ -38,7 +38,8 @@ def _through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Any]:
         dtype = tl.int1 if data.dtype == torch.bool else operands[0].dtype
         is_block = any(len(getattr(each, "shape", ())) for each in operands)
         return tl.tensor(
-            interpreter.TensorHandle(data.numpy(), dtype), tl.block_type(dtype, list(data.shape)) if is_block else dtype
+            interpreter.TensorHandle(data.numpy(), dtype),
+            tl.block_type(dtype, list(data.shape)) if is_block else dtype,
         )
 
     return call
@@ -76,7 +77,9 @@ def _reduce_by_halves(self: Any, operands: tuple[Any, ...]) -> list[Any]:
     arrays = [each.handle.data if self.axis is not None else each.handle.data.ravel() for each in operands]
     while arrays[0].shape[axis] > 1:
         halves = zip(*(np.split(array, 2, axis) for array in arrays), strict=True)
-        tensors = [self.to_tensor(part, each.dtype) for half in halves for part, each in zip(half, operands, strict=True)]
+        tensors = [
+            self.to_tensor(part, each.dtype) for half in halves for part, each in zip(half, operands, strict=True)
+        ]
         combined = self.combine_fn.fn(*tensors)
         arrays = [each.handle.data for each in (combined if isinstance(combined, tuple) else (combined,))]
     if not self.keep_dims:

@@ -129,9 +129,7 @@ def placements(loop: Loop, space: RowSpace, known: Iterable[Access]) -> Iterator
                 yield member
 
 
-def _in_step_with(
-    loop: Loop, index: sympy.Expr, target: sympy.Expr, space: RowSpace
-) -> list[sympy.Expr] | None:
+def _in_step_with(loop: Loop, index: sympy.Expr, target: sympy.Expr, space: RowSpace) -> list[sympy.Expr] | None:
     """Solve `index(loop variables) == target` by dividing by each stride, the largest first."""
     sizes = dict(zip(loop.body.var_ranges, loop.sizes, strict=True))
     linear = linear_terms(index, sizes)

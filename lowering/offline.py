@@ -57,7 +57,9 @@ class OfflineBackend:
     def _compile_graph(self, module: GraphModule, example_inputs: Sequence[Any], **kind: Any) -> Any:
         values = tree_map_only(torch.fx.Node, lambda node: node.meta["val"], module.graph.output_node().args[0])
         with _fake_device(self.profile) as device:
-            source, strides = hooks.compile_or_step_aside(lambda each: _lower(each, example_inputs, device, kind), module)
+            source, strides = hooks.compile_or_step_aside(
+                lambda each: _lower(each, example_inputs, device, kind), module
+            )
         self.sources.append(source)
         # As Inductor does, tell AOTAutograd how the tensors that the backward will get are laid out.
         context = torch._guards.TracingContext.try_get()
@@ -108,7 +110,12 @@ def _zeros(value: Any, strides: tuple[int, ...] | None) -> Any:
 
 
 def device_properties(profile: DeviceProfile) -> DeviceProperties:
-    common = {"type": profile.device_type, "index": 0, "multi_processor_count": profile.cores, "warp_size": 32}
+    common = {
+        "type": profile.device_type,
+        "index": 0,
+        "multi_processor_count": profile.cores,
+        "warp_size": 32,
+    }
     if profile.device_type == "xpu":
         counts = {"gpu_subslice_count": profile.cores, "has_fp64": profile.has_fp64}
         return DeviceProperties(**common, cc=counts, max_threads_per_block=profile.max_group_size)
@@ -138,6 +145,7 @@ def _fake_device(profile: DeviceProfile) -> Iterator[torch.device]:
         L2_cache_size=profile.cache_bytes,
     )
     replacements = {
+        "torch._subclasses.fake_tensor.init_gpu_context": lambda _: None,  # it runs if there is any other GPU
         "torch._inductor.scheduler.has_triton": lambda: True,
         "torch.utils._triton.triton_hash_with_backend": lambda: "offline",
         "torch._inductor.runtime.hints.DeviceProperties.create": lambda _: device_properties(profile),
@@ -166,7 +174,9 @@ def _moved(fake: Any, device: torch.device) -> torch.Tensor:
         return torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=device)
 
 
-def _lower(module: GraphModule, example_inputs: Sequence[Any], device: torch.device, kind: dict[str, Any]) -> tuple[str, list[Any]]:
+def _lower(
+    module: GraphModule, example_inputs: Sequence[Any], device: torch.device, kind: dict[str, Any]
+) -> tuple[str, list[Any]]:
     """Move a graph that was traced on the CPU to fake tensors of `device`. Gives its code and output strides."""
     placeholders = module.graph.find_nodes(op="placeholder")
     mode = torch._guards.detect_fake_mode([node.meta["val"] for node in placeholders])
@@ -186,7 +196,11 @@ def _lower(module: GraphModule, example_inputs: Sequence[Any], device: torch.dev
         compile_fx.record_original_output_strides(module)
         compile_fx._recursive_post_grad_passes(module, is_inference=is_inference)
         graph = GraphLowering(
-            module, example_inputs=inputs, shape_env=mode.shape_env, is_backward=is_backward, is_inference=is_inference
+            module,
+            example_inputs=inputs,
+            shape_env=mode.shape_env,
+            is_backward=is_backward,
+            is_inference=is_inference,
         )
         with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
             graph.run(*inputs)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from typing import TypeAlias
 
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 
-Node = BaseSchedulerNode
+Node: TypeAlias = BaseSchedulerNode
 
 
 class Ordering:
@@ -20,8 +21,7 @@ class Ordering:
         owner = {name: node for node in nodes for name in node.get_buffer_names()}
         self._level: dict[Node, float] = {node: position for position, node in enumerate(nodes)}
         self._producers = {
-            node: {owner[dep.name] for dep in node.unmet_dependencies if dep.name in owner} - {node}
-            for node in nodes
+            node: {owner[dep.name] for dep in node.unmet_dependencies if dep.name in owner} - {node} for node in nodes
         }
         self._consumers: dict[Node, set[Node]] = {node: set() for node in nodes}
         for node, producers in self._producers.items():

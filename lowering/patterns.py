@@ -158,6 +158,8 @@ def _statistic_under(node: Any, depth: int = 8) -> Node | None:
 
 
 def _squared(node: Node) -> Node | None:
+    if node.target is aten.permute.default:  # vmap moves its dimension late
+        return _squared(uncast(node.args[0]))
     if node.target is aten.pow.Tensor_Scalar and node.args[1] == 2:
         base = node.args[0]
         return base.args[0] if base.target is aten.abs.default else base
@@ -203,7 +205,7 @@ def _derives_from(node: Node, data: Node, depth: int = 3) -> bool:
     node = uncast(node)
     if node is data or not depth:
         return node is data
-    is_affine = node.target in _MULTIPLY | _VIEWS | {aten.sub.Tensor}
+    is_affine = node.target in _MULTIPLY | _VIEWS | {aten.sub.Tensor, aten.permute.default}
     return is_affine and any(_derives_from(each, data, depth - 1) for each in node.all_input_nodes)
 
 

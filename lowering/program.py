@@ -72,7 +72,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Segments:
-    """Rows fall into `count` segments of `rows` each, and take turns in runs of `run`. """
+    """Rows fall into `count` segments of `rows` each, and take turns in runs of `run`."""
 
     count: str
     rows: str

@@ -102,7 +102,13 @@ def render(
 
 def _body(template: str, program: RowProgram, plan: Plan, **context: Any) -> str:
     place = "tl.program_id(0)" + (".to(tl.int64)" if program.index_type == "tl.int64" else "")
-    context |= {"program": program, "plan": plan, "fused": Splicer(program), "sums": program.sums, "place": place}
+    context |= {
+        "program": program,
+        "plan": plan,
+        "fused": Splicer(program),
+        "sums": program.sums,
+        "place": place,
+    }
     text = _environment().get_template(f"{template}.py.jinja").render(context)
     return "\n".join(line for line in text.splitlines() if line.strip())
 
@@ -136,15 +142,19 @@ def _module(
         **environment.inductor_meta,
     }
     shortlist = [dict.fromkeys(constants, c.rows) | {"num_warps": c.num_warps, "num_stages": 1} for c in configs]
-    source = _environment().get_template("module.py.jinja").render(
-        environment=environment,
-        words=words,
-        arities=sorted({int(word[4:]) for word in words if re.fullmatch(r"add_\d+", word)}),
-        configs=repr(shortlist),
-        triton_meta=repr(triton_meta),
-        inductor_meta=repr(inductor_meta),
-        name=KERNEL_NAME,
-        parameters=[argument.name for argument in arguments] + [f"{name}: tl.constexpr" for name in constants],
-        body=body,
+    source = (
+        _environment()
+        .get_template("module.py.jinja")
+        .render(
+            environment=environment,
+            words=words,
+            arities=sorted({int(word[4:]) for word in words if re.fullmatch(r"add_\d+", word)}),
+            configs=repr(shortlist),
+            triton_meta=repr(triton_meta),
+            inductor_meta=repr(inductor_meta),
+            name=KERNEL_NAME,
+            parameters=[argument.name for argument in arguments] + [f"{name}: tl.constexpr" for name in constants],
+            body=body,
+        )
     )
     return Launch(label, source + "\n", arguments, programs, triton_meta, inductor_meta)

@@ -18,6 +18,9 @@ class Autotuner(triton_heuristics.CachingAutotuner):
 class XpuAutotuner(Autotuner):
     """Skips a config that fails to build. Not every release does that for the errors of Intel's Triton."""
 
+    compile_results: list[Any]
+    launchers: list[Any]
+
     def _precompile_config(self, cfg: Any, **options: Any) -> Any:
         try:
             return super()._precompile_config(cfg, **options)

@@ -19,7 +19,6 @@ from torch._inductor.scheduler import (
     Scheduler,
     SchedulerNode,
 )
-
 from torch._inductor.virtualized import V
 
 from .. import heuristics

@@ -77,7 +77,9 @@ def _check_in_a_new_process(device: torch.device) -> tuple[str, bool]:
     return f"it ended with code {child.returncode}: {child.stderr.strip()[-400:]}", False
 
 
-def compare_with_eager(device: torch.device, backend: Any = "inductor", shapes: tuple[tuple[int, int], ...] = _SHAPES) -> str:
+def compare_with_eager(
+    device: torch.device, backend: Any = "inductor", shapes: tuple[tuple[int, int], ...] = _SHAPES
+) -> str:
     def results(function: Callable[..., torch.Tensor], *tensors: torch.Tensor) -> list[torch.Tensor]:
         inputs = [each.detach().requires_grad_() for each in tensors[1:]]
         output = function(*inputs)

@@ -17,7 +17,11 @@ class Splicer:
         self._program = program
         self._written: set[tuple[str, Tile | None]] = set()
         self._eviction: str | None = None
-        self._per_tile = {"rindex", "rmask", *(op.name for op in program.ops.values() if op.axes & Axes.COLUMN)}
+        self._per_tile = {
+            "rindex",
+            "rmask",
+            *(op.name for op in program.ops.values() if op.axes & Axes.COLUMN),
+        }
 
     def name(self, value: str, tile: Tile | None) -> str:
         return f"{value}_{tile}" if value in self._per_tile else value

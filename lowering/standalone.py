@@ -28,7 +28,9 @@ def example_buffers(kernel: Templated, device: torch.device) -> dict[str, torch.
     """Data for each pointer argument. Integers are zero, which is a valid index."""
     types = {argument.name: DTYPES[argument.type] for argument in kernel.program.arguments if argument.type[0] == "*"}
     return {
-        name: (torch.randn if dtype.is_floating_point else torch.zeros)(kernel.buffer_sizes[name], dtype=dtype, device=device)
+        name: (torch.randn if dtype.is_floating_point else torch.zeros)(
+            kernel.buffer_sizes[name], dtype=dtype, device=device
+        )
         for name, dtype in types.items()
     }
 

@@ -92,7 +92,8 @@ class _Tracer(WrapperHandler):
         segments = None
         if digit := self._group.segment:
             sizes = (digit.length, self._space.rows / digit.length, digit.divisor)
-            segments = Segments(*(self._print(sympy.cancel(size)) for size in sizes), digit.length)
+            count, segment_rows, run = (self._print(sympy.cancel(size)) for size in sizes)
+            segments = Segments(count, segment_rows, run, digit.length)
         rows, width = self._space.rows, self._space.width
         return RowProgram(
             rows=str(rows) if rows.is_Integer else "xnumel",
@@ -197,7 +198,10 @@ class _Tracer(WrapperHandler):
             position = self._tensor_of(index)
             mask = self._mask_for(position)
             code = self._printer.indirect_assert(
-                position, "0" if lower else None, self._print(size) if upper else None, mask != "None" and mask
+                position,
+                "0" if lower else None,
+                self._print(size) if upper else None,
+                mask != "None" and mask,
             )
             self._add_statement(code)
 

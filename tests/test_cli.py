@@ -9,7 +9,18 @@ from inductor_xpu_norm import doctor
 from inductor_xpu_norm.cli import main
 from inductor_xpu_norm.heuristics import Problem
 
-PLAN = ["plan", "--device", "arc-b580", "--op", "layer_norm", "--shape", "128,197,384", "--dtype", "bf16", "--json"]
+PLAN = [
+    "plan",
+    "--device",
+    "arc-b580",
+    "--op",
+    "layer_norm",
+    "--shape",
+    "128,197,384",
+    "--dtype",
+    "bf16",
+    "--json",
+]
 
 
 def output(capsys, *arguments):
@@ -72,14 +83,19 @@ def test_bad_input_gets_one_line(capsys, arguments, message):
 
 
 def test_help_and_plan_do_not_import_torch(tmp_path):
-    python(f"import sys\nfrom inductor_xpu_norm.cli import main\nmain({PLAN})\nassert 'torch' not in sys.modules", cwd=tmp_path)
+    python(
+        f"import sys\nfrom inductor_xpu_norm.cli import main\nmain({PLAN})\nassert 'torch' not in sys.modules",
+        cwd=tmp_path,
+    )
 
 
 @pytest.mark.parametrize(("op", "function"), [("layer_norm", layer_norm), ("rms_norm", llama)])
 def test_plan_describes_the_problem_that_compiling_does(op, function):
     inputs = [torch.zeros(size, dtype=torch.bfloat16, requires_grad=True) for size in ((600, 384), 384, 384)]
     _, outcome = generate(function, *inputs)
-    assert [each.problem for each in outcome.kernels] == [make(op, 600, 384, 2) for make in (Problem.forward, Problem.backward)]
+    assert [each.problem for each in outcome.kernels] == [
+        make(op, 600, 384, 2) for make in (Problem.forward, Problem.backward)
+    ]
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="this machine has a GPU")

@@ -28,10 +28,17 @@ CLASSES = [
         ]
     ),
     ("transformers.models.vitdet.modeling_vitdet.VitDetLayerNorm", IMAGES, {}),
-    ("transformers.models.convnext.modeling_convnext.ConvNextLayerNorm", IMAGES, {"data_format": "channels_first"}),
+    (
+        "transformers.models.convnext.modeling_convnext.ConvNextLayerNorm",
+        IMAGES,
+        {"data_format": "channels_first"},
+    ),
     *((f"timm.layers.norm.{name}", ROWS, {}) for name in ("LayerNorm", "RmsNorm", "RmsNormFp32")),
     *((f"timm.layers.norm.{name}", IMAGES, {}) for name in ("LayerNorm2d", "LayerNormExp2d", "RmsNorm2d")),
-    *((f"diffusers.models.normalization.{name}", ROWS, {"eps": 1e-6}) for name in ("RMSNorm", "MochiRMSNorm", "FP32LayerNorm")),
+    *(
+        (f"diffusers.models.normalization.{name}", ROWS, {"eps": 1e-6})
+        for name in ("RMSNorm", "MochiRMSNorm", "FP32LayerNorm")
+    ),
     ("diffusers.models.autoencoders.autoencoder_kl_wan.WanRMS_norm", IMAGES, {}),
 ]
 
@@ -60,7 +67,13 @@ def test_opinfo_samples(name, dtype):
     for sample in info.sample_inputs(DEVICE, dtype, requires_grad=True):
         options = {"eps": 1e-5} | sample.kwargs  # the default of rms_norm depends on the dtype
         torch._dynamo.reset()
-        outcome = check(lambda *inputs, options=options: info.op(*inputs, **options), sample.input, *sample.args, templated=False, slack=8)
+        outcome = check(
+            lambda *inputs, options=options: info.op(*inputs, **options),
+            sample.input,
+            *sample.args,
+            templated=False,
+            slack=8,
+        )
         assert outcome.kernels or outcome.declined or not sample.input.numel() or min(sample.args[0]) == 1
         templated += bool(outcome.kernels)
     assert templated or all(torch.Size(each.args[0]).numel() < 8 for each in info.sample_inputs(DEVICE, dtype))

@@ -81,7 +81,12 @@ def test_200_steps_follow_stocks_loss_curve(family):
         torch._dynamo.reset()
         torch.manual_seed(0)
         if family == "llama":
-            sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+            sizes = {
+                "hidden_size": 128,
+                "intermediate_size": 256,
+                "num_hidden_layers": 2,
+                "num_attention_heads": 4,
+            }
             model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, use_cache=False, **sizes))
             data = (torch.randint(64, (200, 16, 1)) + torch.arange(64)) % 64
             labels = (data + 1) % 64
@@ -89,7 +94,11 @@ def test_200_steps_follow_stocks_loss_curve(family):
             model = timm.create_model("vit_tiny_patch16_224", img_size=64, depth=2, num_classes=8)
             labels = torch.randint(8, (200, 64))
             data = torch.randn(8, 3, 64, 64)[labels] * 0.05 + torch.randn(200, 64, 3, 64, 64)
-        compiled, optimizer, curve = torch.compile(model.to(DEVICE)), torch.optim.SGD(model.parameters(), 0.02), []
+        compiled, optimizer, curve = (
+            torch.compile(model.to(DEVICE)),
+            torch.optim.SGD(model.parameters(), 0.02),
+            [],
+        )
         with config.patch(enabled=enabled):
             for batch, target in zip(data.to(DEVICE), labels.to(DEVICE), strict=True):
                 logits = getattr(output := compiled(batch), "logits", output)
@@ -111,7 +120,9 @@ def test_our_share_of_compile_time_grows_linearly():
         spent = []
 
         def timed(name):
-            def call(*arguments, stock=getattr(hooks, name)):
+            stock = getattr(hooks, name)
+
+            def call(*arguments):
                 start = time.process_time()
                 result = stock(*arguments)
                 spent.append(time.process_time() - start)

@@ -28,7 +28,12 @@ def test_explain_reports_each_norm_and_leaves_everything_as_it_was():
     report = inductor_xpu_norm.explain(model, x, scale=3.0, device="Arc B580" if DEVICE == "cpu" else None)
 
     norm, narrow = report.norms
-    assert (norm.module, norm.op, norm.shape, norm.left_to_stock) == ("norm", "layer_norm", ("300", "64"), None)
+    assert (norm.module, norm.op, norm.shape, norm.left_to_stock) == (
+        "norm",
+        "layer_norm",
+        ("300", "64"),
+        None,
+    )
     assert "test_report.py:" in norm.source_line
     assert "add" in norm.forward.neighbours and "@triton.jit" in norm.backward.source
     assert norm.backward.plan["reasons"]["column sums"]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import os
 import subprocess
 import venv
 from pathlib import Path
@@ -22,9 +21,7 @@ def main() -> None:
         return subprocess.check_output([python, "-c", code], text=True).strip()
 
     def install(*requirements: str) -> None:
-        # A release that was asked for by name is not subject to this machine's constraints.
-        unconstrained = {"PIP_CONSTRAINT": os.devnull} if options.torch else {}
-        subprocess.check_call([python, "-m", "pip", "install", "-q", *requirements], env=os.environ | unconstrained)
+        subprocess.check_call([python, "-m", "pip", "install", "-q", *requirements])
 
     torch = importlib.util.find_spec("torch")
     if options.torch:

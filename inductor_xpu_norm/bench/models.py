@@ -41,7 +41,12 @@ _TRANSFORMERS: dict[str, dict[str, int]] = {
         "num_key_value_heads": 1,
     },
     "bert": {"num_hidden_layers": 6, "max_position_embeddings": 1024},
-    "olmo2": {"hidden_size": 1536, "intermediate_size": 4096, "num_hidden_layers": 4, "num_attention_heads": 12},
+    "olmo2": {
+        "hidden_size": 1536,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 12,
+    },
 }
 TIMM_MODELS = ("vit_small_patch16_224", "gmlp_s16_224", "swin_tiny_patch4_window7_224", "convnext_tiny")
 GROUPS = {
@@ -59,7 +64,9 @@ def select(words: list[str]) -> list[str]:
         if importlib.util.find_spec(library) is None:
             raise ValueError(f"model {name!r} needs {library}: pip install {library}")
         if library == "timm" and not importlib.import_module("timm").is_model(name):
-            raise ValueError(f"unknown model {name!r}; give a timm name, or {', '.join([*GROUPS, *_TRANSFORMERS, 'dit'])}")
+            raise ValueError(
+                f"unknown model {name!r}; give a timm name, or {', '.join([*GROUPS, *_TRANSFORMERS, 'dit'])}"
+            )
     return list(dict.fromkeys(names))
 
 

@@ -61,7 +61,9 @@ class OperatorJob:
         if self.peer == "liger":
             function = _liger(self.case)
         elif self.peer != "eager":
-            function = compiled_copy(self.case, mode="max-autotune-no-cudagraphs" if self.peer == "max-autotune" else None)
+            function = compiled_copy(
+                self.case, mode="max-autotune-no-cudagraphs" if self.peer == "max-autotune" else None
+            )
         if function is None:
             return dict
         with config.patch(enabled=self.peer == "plugin"), decisions.recording() as made:

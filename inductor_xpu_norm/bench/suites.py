@@ -23,7 +23,11 @@ def _report(suite: str, rows: list[dict[str, Any]], **method: Any) -> Report:
     import triton
 
     device = timing.gpu()
-    versions = {"torch": str(torch.__version__), "triton": triton.__version__, "inductor-xpu-norm": __version__}
+    versions = {
+        "torch": str(torch.__version__),
+        "triton": triton.__version__,
+        "inductor-xpu-norm": __version__,
+    }
     if any("liger" in row.get("peers", ()) for row in rows):
         versions["liger-kernel"] = importlib.metadata.version("liger-kernel")
     name = torch.get_device_module(device).get_device_name(device)

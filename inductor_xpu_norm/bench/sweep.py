@@ -47,7 +47,10 @@ class SweepJob:
             built = [standalone.build(kernel, plan, worker.device) for plan in plans]
 
         def measure() -> Result:
-            sets = [standalone.example_buffers(kernel, worker.device) for _ in range(timing.input_sets(kernel.problem.bytes))]
+            sets = [
+                standalone.example_buffers(kernel, worker.device)
+                for _ in range(timing.input_sets(kernel.problem.bytes))
+            ]
             times = []
             for launch in built:
                 launch(sets[0])

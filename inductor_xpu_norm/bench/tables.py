@@ -13,7 +13,12 @@ from .models import GROUPS, TIMM_MODELS
 Row = dict[str, Any]
 _KEYS = ("forward_us", "backward_us")
 # Efficiency is copy time over our time. These are the project's targets on an H100, forward and backward.
-_EFFICIENCY_TARGETS = {"plain": (0.96, 0.86), "hard": (0.88, 0.78), "untuned": (0.91, 0.81), "untuned-hard": (0.83, 0.73)}
+_EFFICIENCY_TARGETS = {
+    "plain": (0.96, 0.86),
+    "hard": (0.88, 0.78),
+    "untuned": (0.91, 0.81),
+    "untuned-hard": (0.83, 0.73),
+}
 _SLOWEST_OPERATOR, _SLOWEST_MODEL = 1 / 1.03, 0.99  # as a speed-up over stock
 _WORST_SWEEP = 1.15
 
@@ -67,13 +72,17 @@ def _operators(rows: list[Row]) -> Summary:
                 )
     if speedups := _ratios([row for row in rows if row["case"] in PR_2282], "stock", "plugin", "backward_us"):
         mean = geometric_mean(speedups)
-        summary.notes.append(f"backward on {len(speedups)} shapes of torch-xpu-ops PR 2282: {mean:.2f}x stock; target 1.6x")
+        summary.notes.append(
+            f"backward on {len(speedups)} shapes of torch-xpu-ops PR 2282: {mean:.2f}x stock; target 1.6x"
+        )
     return summary
 
 
 def _models(rows: list[Row]) -> Summary:
     columns = {"gpu_ms": ".2f", "wall_ms": ".2f", "launches": "d", "peak_gib": ".2f", "compile_s": ".0f"}
-    summary = Summary(["stock / plugin", *(key.replace("_", " ") for key in columns), "speed-up", "norms left to stock"])
+    summary = Summary(
+        ["stock / plugin", *(key.replace("_", " ") for key in columns), "speed-up", "norms left to stock"]
+    )
     for row in rows:
         label, stock, plugin = f"{row['model']} {row['mode']}", row["peers"]["stock"], row["peers"]["plugin"]
         if errors := list(_errors(label, row)):
@@ -92,7 +101,9 @@ def _models(rows: list[Row]) -> Summary:
         chosen = [row for row in rows if row["model"] in names and row["mode"] == "training"]
         if speedups := _ratios(chosen, "stock", "plugin", "gpu_ms"):
             mean = geometric_mean(speedups)
-            summary.notes.append(f"training GPU time on {len(speedups)} {kind} models: {mean:.3f}x stock; target {target}x")
+            summary.notes.append(
+                f"training GPU time on {len(speedups)} {kind} models: {mean:.3f}x stock; target {target}x"
+            )
     return summary
 
 
@@ -111,5 +122,7 @@ def _sweep(rows: list[Row]) -> Summary:
             summary.faults.append(f"{label}: the first choice takes {ratios[-1]:.2f}x the best time")
     if ratios:
         mean, worst = geometric_mean(ratios), max(ratios)
-        summary.notes.append(f"first choice over best: {mean:.3f} (worst {worst:.3f}); target 1.05 (worst {_WORST_SWEEP})")
+        summary.notes.append(
+            f"first choice over best: {mean:.3f} (worst {worst:.3f}); target 1.05 (worst {_WORST_SWEEP})"
+        )
     return summary

@@ -24,7 +24,9 @@ def input_sets(moved_bytes: int) -> int:
     return int(min(32, max(2, FOOTPRINT // moved_bytes + 1)))
 
 
-def microseconds(passes: Sequence[Callable[[], Any]], device: torch.device, method: str, repeats: int = 25) -> list[float]:
+def microseconds(
+    passes: Sequence[Callable[[], Any]], device: torch.device, method: str, repeats: int = 25
+) -> list[float]:
     """The median time of each pass. They run in turn, on the current stream, which must not be the default one.
 
     "graph" replays CUDA graphs. "queue" needs no graph capture: it keeps the device busy until Python has

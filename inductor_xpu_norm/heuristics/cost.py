@@ -39,7 +39,7 @@ class Costs:
     long_program: float = 0.027
     padding: float = 0.011
     weights_in_loop: float = 0.011
-    weights_for_each_row: float = 0.012
+    weights_for_each_row: float = 0.018
     late_weights: float = 0.0053
 
 
@@ -48,7 +48,7 @@ COSTS = Costs()
 
 def warp_spread(problem: Problem, plan: Plan, config: LaunchConfig) -> tuple[int, int]:
     """The lanes of a warp, and the warps, that share a row. Triton fills the contiguous axis first."""
-    vector = min(16 // max(problem.loads + problem.stores, default=4), max(1, int(elements_per_lane(plan, config))))
+    vector = min(problem.vector, max(1, int(elements_per_lane(plan, config))))
     if problem.transposed_bytes * 2 > problem.element_bytes:
         along = max(1, config.num_warps * plan.warp_size // max(1, config.rows // vector))
         lanes = max(1, plan.warp_size // max(1, config.rows // vector))
@@ -58,7 +58,9 @@ def warp_spread(problem: Problem, plan: Plan, config: LaunchConfig) -> tuple[int
     return lanes, max(1, along // lanes)
 
 
-def microseconds(profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig, costs: Costs = COSTS) -> float:
+def microseconds(
+    profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig, costs: Costs = COSTS
+) -> float:
     in_tile = elements_per_lane(plan, config)
     tensors = problem.loads + problem.stores
     lanes, warps = warp_spread(problem, plan, config)
@@ -68,7 +70,7 @@ def microseconds(profile: DeviceProfile, problem: Problem, plan: Plan, config: L
     # One step of one warp
     crossing = sum(problem.row_reductions)
     ops = in_tile * plan.tiles * (len(tensors) + 3 * problem.live_values + problem.column_sums + 2 * crossing)
-    messages = plan.tiles * sum(math.ceil(in_tile * size / 16) for size in tensors)
+    messages = plan.tiles * len(tensors) * math.ceil(in_tile / problem.vector)
     weights = 0 if plan.hoist and plan.programs else problem.column_values * plan.tiles * in_tile / rows_per_lane
     shuffles = rows_per_lane * crossing * math.log2(lanes * warps)
     barriers = len(problem.row_reductions) * (warps > 1) + plan.tiles * is_transposing
@@ -95,12 +97,15 @@ def microseconds(profile: DeviceProfile, problem: Problem, plan: Plan, config: L
     in_flight = min(programs, slots) * config.rows * problem.width * max(1, sum(problem.loads))
     total *= (
         1
-        + costs.crowding * max(0, math.log2(in_flight / (2 * bytes_a_microsecond * costs.memory_latency))) * bool(plan.programs)
+        + costs.crowding
+        * max(0, math.log2(in_flight / (2 * bytes_a_microsecond * costs.memory_latency)))
+        * bool(plan.programs)
         + costs.far_from_4_warps * abs(math.log2(config.num_warps / 4))
         + costs.long_program * max(0, math.log2(in_tile * plan.tiles / 24)) * (not plan.prefetch)
         + costs.weights_for_each_row * weights / (plan.tiles * in_tile)
         + costs.padding * (plan.tiles * plan.tile_width / problem.width - 1) * (not plan.prefetch)
-        + (costs.late_weights + costs.weights_in_loop * bool(plan.programs) + is_transposing * plan.prefetch) * (not plan.hoist)
+        + (costs.late_weights + costs.weights_in_loop * bool(plan.programs) + is_transposing * plan.prefetch)
+        * (not plan.hoist)
     )
     if plan.sum_stages == 2:
         partials = programs * problem.width * problem.column_sums * 4

@@ -45,7 +45,20 @@ _MAX = DeviceProfile("max-1550", "xpu", "pvc", 64, 8, 8, 64, (16, 32), 128 * KIB
 _A770 = DeviceProfile("arc-a770", "xpu", "dg2", 32, 16, 8, 32, (16, 32), 64 * KIB, 16 * MIB, 560, has_fp64=False)
 _B580 = DeviceProfile("arc-b580", "xpu", "bmg", 20, 8, 8, 64, (16, 32), 128 * KIB, 18 * MIB, 456)
 _H100 = DeviceProfile(
-    "h100", "cuda", "sm_90", 132, 4, 16, 128, (32,), 227 * KIB, 50 * MIB, 3000, shortlist=1, waves=None, widens_early=False
+    "h100",
+    "cuda",
+    "sm_90",
+    132,
+    4,
+    16,
+    128,
+    (32,),
+    227 * KIB,
+    50 * MIB,
+    3000,
+    shortlist=1,
+    waves=None,
+    widens_early=False,
 )
 
 PROFILES = {

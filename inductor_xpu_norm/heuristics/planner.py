@@ -60,17 +60,15 @@ def _walks(profile: DeviceProfile, problem: Problem) -> list[Walk]:
         return [Walk.SPLIT, Walk.LOOPED]
     if not problem.column_sums:
         return [Walk.RESIDENT, Walk.LOOPED]
-    # Looping keeps each core's row and partials in the cache. Splitting reads memory twice instead.
-    in_flight = profile.cores * problem.width * (sum(problem.loads) + 4 * problem.column_sums)
-    widest = [Walk.LOOPED] if in_flight <= profile.cache_bytes / 2 else [Walk.SPLIT, Walk.LOOPED]
-    return [Walk.RESIDENT, *([Walk.REREAD] if problem.phases == 1 else []), *widest]
+    # Splitting reads memory twice. Looping would update its partials in memory for each row, which is slower.
+    return [Walk.RESIDENT, *([Walk.REREAD] if problem.phases == 1 else []), Walk.SPLIT, Walk.LOOPED]
 
 
 def _tilings(problem: Problem, walk: Walk) -> list[tuple[int, int]]:
     if walk in (Walk.RESIDENT, Walk.REREAD):
         # Halving a tile keeps the padding and doubles the code. It pays where it keeps a row in fewer lanes.
         tilings = rules.column_tilings(problem.width)
-        halves_pay = problem.transposed_bytes or walk is Walk.REREAD
+        halves_pay = problem.transposed_bytes or walk is Walk.REREAD or problem.vector < problem.widest_vector
         return [each for each in tilings if each[0] % 2 or halves_pay or each[0] * each[1] <= 256 * (each[0] == 2)]
     widest = min(16384, max(64, rules.next_power_of_2(problem.width / (1 if walk is Walk.LOOPED else 2))))
     return [(math.ceil(problem.width / 2**bits), 2**bits) for bits in range(3, widest.bit_length())]
@@ -79,14 +77,13 @@ def _tilings(problem: Problem, walk: Walk) -> list[tuple[int, int]]:
 def _configs(profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[LaunchConfig]:
     """Shapes of a step in which every lane has work of its own."""
     most_rows = rules.next_power_of_2(problem.rows / problem.segments)
-    vector = rules.lane_vector(problem)
     for warps, bits in itertools.product(rules.warp_counts(profile, draft.warp_size), range(9)):
         config = LaunchConfig(2**bits, warps)
         in_tile = elements_per_lane(draft, config)
         is_wide = draft.walk is not Walk.RESIDENT and not (draft.strided or problem.dynamic_width)
         if (
             1 <= in_tile <= 64
-            and (config.rows <= most_rows or (warps == 1 and in_tile <= vector))
+            and (config.rows <= most_rows or (warps == 1 and in_tile <= problem.vector))
             and (config.rows == 1 or not is_wide)
             and (config.rows >= min(8, most_rows) or not draft.strided)
         ):
@@ -156,11 +153,14 @@ def _rank(profile: DeviceProfile, problem: Problem, candidate: Plan, config: Lau
     if candidate.walk is Walk.RESIDENT:
         time = cost.microseconds(profile, problem, candidate, config)
         if candidate.sum_tile and candidate.sum_stages == 1:
-            time = max(time, math.ceil(problem.rows / candidate.sum_tile.rows) * cost.COSTS.memory_latency + cost.COSTS.launch)
+            time = max(
+                time,
+                math.ceil(problem.rows / candidate.sum_tile.rows) * cost.COSTS.memory_latency + cost.COSTS.launch,
+            )
         # Where the model sees little difference, prefer less code, and the small register file.
         return time * (1 + 0.002 * candidate.tiles + 0.03 * candidate.registers.large_grf), config.num_warps
     padding = round(candidate.tiles * candidate.tile_width / problem.width, 1)
-    vectors = abs(math.log2(in_tile / (2 * rules.lane_vector(problem))))
+    vectors = abs(math.log2(in_tile / ((1 if profile.widens_early else 2) * problem.widest_vector)))
     if candidate.strided:
         return abs(math.log2(config.rows / 64)), abs(math.log2(lanes / 256)), vectors
     if problem.dynamic_width:
@@ -200,12 +200,12 @@ def _reasons(profile: DeviceProfile, problem: Problem, best: Plan) -> tuple[tupl
         Walk.LOOPED: "the width is symbolic" if problem.dynamic_width else "a row does not fit in registers",
         Walk.SPLIT: "too few rows to fill the device"
         if rules.has_few_rows(profile, problem.rows, problem.width)
-        else "neither the registers nor the cache hold a row with its column sums",
+        else "the registers cannot hold the column sums of a whole row",
     }[best.walk]
     stages, why_stages = rules.column_sum_stages(profile, problem)
     if stages != best.sum_stages:
         why_stages = "only resident, contiguous rows have a one-stage form"
-    vector = min(rules.lane_vector(problem), int(elements_per_lane(best, config)))
+    vector = min(problem.vector, int(elements_per_lane(best, config)))
     waves = "one wave, to keep the partials few" if best.sum_stages == 2 else f"at most {profile.waves or 1} waves"
     reasons = {
         "strategy": walk + ("; lanes follow the rows, the contiguous axis" if best.strided else ""),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 
@@ -26,6 +27,16 @@ class Problem:
     @property
     def element_bytes(self) -> int:
         return sum(self.loads) + sum(self.stores)
+
+    @property
+    def widest_vector(self) -> int:
+        """The elements in 16 bytes of the widest tensor."""
+        return 16 // max(self.loads + self.stores, default=4)
+
+    @property
+    def vector(self) -> int:
+        """The most elements that a lane can load at once. Rows start at multiples of the width."""
+        return self.widest_vector if self.transposed_bytes else math.gcd(self.widest_vector, self.width)
 
     @property
     def bytes(self) -> int:

@@ -29,16 +29,18 @@ def elements_per_lane(plan: Plan, config: LaunchConfig) -> float:
 def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> float:
     """For each lane. Calibrated on where ptxas and Intel's compiler begin to spill, with a margin."""
     packed = sum(problem.loads) / 4
-    working = problem.live_values + (1 + packed if profile.widens_early else 0)
+    working = problem.live_values + (1 + min(1, packed) if profile.widens_early else 0)
+    if profile.widens_early and (plan.walk is Walk.LOOPED or elements_per_lane(plan, config) * plan.tiles >= 32):
+        working += 1.5 if plan.walk is Walk.LOOPED else 0.5  # Intel's scheduler hoists more in long code
     if plan.walk is Walk.RESIDENT:
         if plan.sum_stages == 2 or profile.waves:
-            held = problem.column_sums * (plan.sum_stages == 2)
+            held: float = problem.column_sums * (plan.sum_stages == 2)
             held += problem.column_values * (1 if plan.hoist else 0.25)
         else:  # in a single step, early weights stay packed, and the compiler loads late ones early anyway
             held = 0.5 + (plan.hoist + 1) * problem.column_values / 8
         values = plan.tiles * (working + held + plan.prefetch * packed)
     elif plan.walk is Walk.REREAD:
-        values = plan.tiles * problem.column_sums + working + packed + problem.column_values
+        values = plan.tiles * problem.column_sums + working + packed
     else:
         values = working + sum(problem.row_reductions) + problem.column_values + problem.column_sums
     if 0 < problem.transposed_bytes < problem.element_bytes:

@@ -72,17 +72,18 @@ def smallest_register_mode(
     """
     needed = registers_needed(profile, problem, plan, config)
     for mode in register_modes(profile, plan.warp_size):
-        if needed <= mode.per_lane and programs_per_core(mode, config) and not (mode.large_grf and config.num_warps > 32):
+        if (
+            needed <= mode.per_lane
+            and programs_per_core(mode, config)
+            and not (mode.large_grf and config.num_warps > 32)
+        ):
             return mode
     return None
 
 
-def lane_vector(problem: Problem) -> int:
-    """Coalesced loops (oneDNN PR 2070): each lane takes 16 contiguous bytes of the widest tensor."""
-    return 16 // max(problem.loads + problem.stores, default=4)
-
-
-def grid_size(profile: DeviceProfile, problem: Problem, mode: RegisterMode, config: LaunchConfig, sharing: int = 1) -> int | None:
+def grid_size(
+    profile: DeviceProfile, problem: Problem, mode: RegisterMode, config: LaunchConfig, sharing: int = 1
+) -> int | None:
     """Bounded loops (oneDNN PR 2070): a grid sized from the device strides over the rows of each segment.
 
     With column sums it is one wave, since each program leaves partials. Without, it is oneDNN's two waves,
@@ -106,12 +107,14 @@ def keeps_reductions_local(problem: Problem, plan: Plan, config: LaunchConfig) -
 
 
 def shared_vector(problem: Problem) -> int | None:
-    """Reduction locality again: tensors of different element sizes share a layout, so the loop converts none."""
-    return lane_vector(problem) if len(set(problem.loads + problem.stores)) > 1 else None
+    """Reduction locality again: tensors of different sizes or alignments share a layout, so the loop converts none."""
+    is_mixed = len(set(problem.loads + problem.stores)) > 1 or problem.vector < problem.widest_vector
+    return problem.vector if is_mixed else None
 
 
 def loads_whole_vectors(problem: Problem, plan: Plan, config: LaunchConfig) -> bool:
-    return elements_per_lane(plan, config) >= lane_vector(problem) <= (config.rows if plan.strided else plan.tile_width)
+    """Coalesced loops (oneDNN PR 2070): neighbouring lanes take neighbouring 16 bytes, where alignment allows."""
+    return elements_per_lane(plan, config) >= problem.vector <= (config.rows if plan.strided else plan.tile_width)
 
 
 def has_few_rows(profile: DeviceProfile, rows: int, width: int) -> bool:

@@ -21,7 +21,9 @@ def test_the_default_cases_are_the_yardstick():
     assert len(cases.select(["sweep", "untuned"])) == 20
 
 
-@pytest.mark.parametrize("text", ["ln 128x197x384 bf16", "LayerNorm [128, 197, 384] BFloat16", "layer_norm 128,197,384"])
+@pytest.mark.parametrize(
+    "text", ["ln 128x197x384 bf16", "LayerNorm [128, 197, 384] BFloat16", "layer_norm 128,197,384"]
+)
 def test_cases_as_people_type_them(text):
     assert cases.select([text]) == cases.CASES[:1]
 
@@ -38,7 +40,10 @@ def test_the_summary_gives_efficiency_and_speed_up():
 
 @pytest.mark.parametrize(
     ("plugin", "fault"),
-    [({"forward_us": 11.5, "backward_us": 25}, "forward runs at 0.96x stock"), ({"error": "mismatch"}, "plugin failed: mismatch")],
+    [
+        ({"forward_us": 11.5, "backward_us": 25}, "forward runs at 0.96x stock"),
+        ({"error": "mismatch"}, "plugin failed: mismatch"),
+    ],
 )
 def test_check_objects_to_slowdowns_and_failures(plugin, fault):
     (found,) = tables.summarize(report(**plugin)).faults
@@ -53,7 +58,16 @@ def test_the_plot_survives_a_failed_case(tmp_path):
 @pytest.mark.gpu
 def test_bench_times_without_graphs_and_survives_a_case_that_cannot_run(tmp_path):
     path = tmp_path / "results.json"
-    arguments = ["bench", "rms 512x1024 fp16", "ln 4000000x400000", "--peers", "copy", "plugin", "--timing", "queue"]
+    arguments = [
+        "bench",
+        "rms 512x1024 fp16",
+        "ln 4000000x400000",
+        "--peers",
+        "copy",
+        "plugin",
+        "--timing",
+        "queue",
+    ]
     assert main([*arguments, "--workers", "2", "--json", str(path), "--check"]) == 1
     fine, huge = (row["peers"]["plugin"] for row in json.loads(path.read_text())["rows"])
     assert fine["forward_us"] > 0 and len(fine["plans"]) == 2

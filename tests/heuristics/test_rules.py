@@ -23,7 +23,12 @@ def backward(rows, width, itemsize=2):
 @st.composite
 def problems(draw):
     make = draw(st.sampled_from([Problem.forward, Problem.backward]))
-    problem = make(draw(st.sampled_from(["layer_norm", "rms_norm"])), draw(sizes), 7 + draw(sizes), draw(st.sampled_from([2, 4])))
+    problem = make(
+        draw(st.sampled_from(["layer_norm", "rms_norm"])),
+        draw(sizes),
+        7 + draw(sizes),
+        draw(st.sampled_from([2, 4])),
+    )
     return dataclasses.replace(
         problem,
         loads=problem.loads + draw(st.sampled_from([(), (), (1,), (4, 4, 2)])),
@@ -66,7 +71,13 @@ def test_tiles_cover_a_row_without_the_next_power_of_two(width, tiling):
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "width"), [("max-1550", 65536, 2048), ("max-1100", 57344, 1792), ("arc-b580", 20480, 640), ("arc-a770", 32768, 2047)]
+    ("name", "rows", "width"),
+    [
+        ("max-1550", 65536, 2048),
+        ("max-1100", 57344, 1792),
+        ("arc-b580", 20480, 640),
+        ("arc-a770", 32768, 2047),
+    ],
 )
 def test_the_upstream_gate_has_its_published_edges(name, rows, width):
     gate, profile = rules.upstream_picks_two_stages, PROFILES[name]
@@ -99,12 +110,13 @@ def test_few_rows_still_get_two_stages_where_one_cannot_serve(change):
 
 
 def test_warps_grow_with_the_live_tile():
-    lanes = [(each := plan(B580, backward(65536, width))).configs[0].num_warps * each.warp_size for width in (1024, 16384)]
+    lanes = [
+        (each := plan(B580, backward(65536, width))).configs[0].num_warps * each.warp_size for width in (1024, 16384)
+    ]
     assert lanes[0] <= 128 and lanes[1] >= 512
-    busy = dataclasses.replace(backward(65536, 4096), live_values=8)
-    assert elements_per_lane(fused := plan(B580, busy), fused.configs[0]) < elements_per_lane(
-        plain := plan(B580, backward(65536, 4096)), plain.configs[0]
-    )
+    busy = dataclasses.replace(backward(65536, 4096), live_values=16)
+    fused, plain = plan(B580, busy), plan(B580, backward(65536, 4096))
+    assert fused.configs[0].num_warps * fused.warp_size > plain.configs[0].num_warps * plain.warp_size
 
 
 def test_the_large_register_file_is_asked_for_only_by_a_tile_that_needs_it():
@@ -141,6 +153,7 @@ def test_a_narrow_row_stays_in_one_warp(name, width):
 def test_mixed_element_sizes_share_a_vector():
     assert plan(MAX, backward(65536, 384)).vector is None
     assert plan(MAX, dataclasses.replace(backward(65536, 384), loads=(2, 4))).vector == 4
+    assert [plan(MAX, backward(65536, width)).vector for width in (100, 1025)] == [4, 1]
 
 
 def test_few_rows_are_split_from_a_width_on():

@@ -59,8 +59,12 @@ def test_activation_checkpointing(selective):
     def keep_products(context, op, *args, **kwargs):
         return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.mm.default else CheckpointPolicy.PREFER_RECOMPUTE
 
-    options = {"context_fn": functools.partial(create_selective_checkpoint_contexts, keep_products)} if selective else {}
-    compiled = torch.compile(lambda *inputs: checkpoint(block, *inputs, use_reentrant=False, **options), backend=backend())
+    options = (
+        {"context_fn": functools.partial(create_selective_checkpoint_contexts, keep_products)} if selective else {}
+    )
+    compiled = torch.compile(
+        lambda *inputs: checkpoint(block, *inputs, use_reentrant=False, **options), backend=backend()
+    )
     compare(compiled, block, operands(), slack=4)
     assert counters["inductor_xpu_norm"]["matched"] == 2 and templated() >= 4
 
@@ -91,24 +95,28 @@ def test_compiled_autograd():
 @pytest.mark.parametrize(
     "options",
     [
-        {"mode": "reduce-overhead"},
-        {"options": {"max_autotune": True, "max_autotune_gemm_backends": "ATEN", "coordinate_descent_tuning": True}},
-        {"options": {"cpp_wrapper": True}},
-        {"options": {"combo_kernels": True}},
+        {"triton.cudagraphs": True},
+        {"max_autotune": True, "max_autotune_gemm_backends": "ATEN", "coordinate_descent_tuning": True},
+        {"cpp_wrapper": True},
+        {"combo_kernels": True},
     ],
     ids=["reduce-overhead", "max-autotune", "cpp_wrapper", "combo_kernels"],
 )
 def test_modes_that_need_a_device(options):
-    compiled = torch.compile(block, **options)
+    compiled = torch.compile(block)
     for _ in range(3):
         torch.compiler.cudagraph_mark_step_begin()
-        compare(compiled, block, operands(300), slack=8)
+        with torch._inductor.config.patch(options):  # as `options=`, cpp_wrapper misses a lazy backward in 2.11
+            compare(compiled, block, operands(300), slack=8)
     assert templated() >= 6
 
 
 @pytest.mark.gpu
 def test_freezing():
-    model, x = torch.nn.Sequential(torch.nn.Linear(48, 48), torch.nn.LayerNorm(48)).to(DEVICE).eval(), randn(20, 48)
+    model, x = (
+        torch.nn.Sequential(torch.nn.Linear(48, 48), torch.nn.LayerNorm(48)).to(DEVICE).eval(),
+        randn(20, 48),
+    )
     with torch.no_grad(), torch._inductor.config.patch(freezing=True):
         torch.testing.assert_close(torch.compile(model)(x), model(x))
     assert templated() == 1

@@ -94,7 +94,13 @@ def explore(examples, start):
     kernels = []
 
     @seed(start)
-    @settings(max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @settings(
+        max_examples=examples,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
     @given(graphs)
     def explore_one(graph):
         kernels.append(len(run(graph).kernels))
@@ -109,7 +115,9 @@ def test_generated_graphs(start):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("start", range(100, 100 + int(os.environ.get("GRAPHS", 2000 if DEVICE == "cpu" else 300)) // 20))
+@pytest.mark.parametrize(
+    "start", range(100, 100 + int(os.environ.get("GRAPHS", 2000 if DEVICE == "cpu" else 300)) // 20)
+)
 def test_many_generated_graphs(start):
     explore(20, start)
 
@@ -117,7 +125,15 @@ def test_many_generated_graphs(start):
 def graph_of(*program, shape=(4, 8, 32), walk=None):
     *before, last = [(op, first, second, 0, True) for op, first, second in program]
     blocks = [([], step) for step in before]
-    return {"blocks": blocks, "after": [last], "shape": shape, "dtype": torch.float32, "walk": walk, "frozen": (), "dynamic": False}
+    return {
+        "blocks": blocks,
+        "after": [last],
+        "shape": shape,
+        "dtype": torch.float32,
+        "walk": walk,
+        "frozen": (),
+        "dynamic": False,
+    }
 
 
 def render_without_masks(*arguments, stock=render._body, **context):

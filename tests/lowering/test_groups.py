@@ -30,7 +30,9 @@ NEIGHBOURS = {
 
 
 def operands(device=DEVICE):
-    return [each.detach().to(device).requires_grad_() for each in (randn(4, 40, 48), randn(4, 40, 48), randn(48), randn(48))]
+    return [
+        each.detach().to(device).requires_grad_() for each in (randn(4, 40, 48), randn(4, 40, 48), randn(48), randn(48))
+    ]
 
 
 @pytest.mark.parametrize("name", NEIGHBOURS)

@@ -70,7 +70,12 @@ def fails_in(direction, stock):
 
 @pytest.mark.parametrize(
     ("owner", "name", "direction"),
-    [(matching, "hints_for", None), (scheduling, "trace", "forward"), (scheduling, "trace", "backward"), (emit, "_call", "backward")],
+    [
+        (matching, "hints_for", None),
+        (scheduling, "trace", "forward"),
+        (scheduling, "trace", "backward"),
+        (emit, "_call", "backward"),
+    ],
 )
 def test_an_internal_error_gives_one_warning_and_stocks_results(owner, name, direction):
     with mock.patch.object(owner, name, fails_in(direction, getattr(owner, name))):
@@ -96,7 +101,9 @@ def test_a_users_mistake_gives_the_same_error():
 
 def test_cpu_graphs_are_untouched():
     with mock.patch.object(patterns, "tag", wraps=patterns.tag) as tag:
-        module = torch.fx.experimental.proxy_tensor.make_fx(llama, tracing_mode="fake")(torch.zeros(4, 64), torch.zeros(64))
+        module = torch.fx.experimental.proxy_tensor.make_fx(llama, tracing_mode="fake")(
+            torch.zeros(4, 64), torch.zeros(64), None
+        )
         assert patterns.find_norms(module.graph)
         matching.match_norms(module)
     assert tag.call_args.args[1] == [] and not patterns.tags(module.graph)
@@ -140,7 +147,11 @@ check(layer_norm, randn(8, 64))
 
     def start(number):
         (folder := tmp_path / str(number)).mkdir()
-        settings = {"INDUCTOR_XPU_NORM_SELF_CHECK_CUDA": 1, "TORCHINDUCTOR_FX_GRAPH_CACHE": 0, "TORCH_LOGS": "inductor_xpu_norm"}
+        settings = {
+            "INDUCTOR_XPU_NORM_SELF_CHECK_CUDA": 1,
+            "TORCHINDUCTOR_FX_GRAPH_CACHE": 0,
+            "TORCH_LOGS": "inductor_xpu_norm",
+        }
         return python(code, cwd=folder, TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache", **settings).stderr
 
     with ThreadPoolExecutor(3) as threads:

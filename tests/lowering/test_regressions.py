@@ -59,7 +59,13 @@ def test_the_gradient_of_a_sum_inside_the_graph():
 
 @pytest.mark.parametrize("width", [3, 4, 17])
 def test_narrow_rows_with_an_offset(width):
-    check(both, (randn(5, width).detach() + 2000).requires_grad_(), *affine(width), templated=width >= 8, slack=50)
+    check(
+        both,
+        (randn(5, width).detach() + 2000).requires_grad_(),
+        *affine(width),
+        templated=width >= 8,
+        slack=50,
+    )
 
 
 def test_empty_input():
@@ -69,7 +75,13 @@ def test_empty_input():
 
 def test_flat_gradients_of_a_two_dimensional_norm():
     rows = 70000 if DEVICE != "cpu" else 700
-    check(lambda x, w, b: F.layer_norm(x, (2, 4), w, b), randn(rows, 2, 4), randn(2, 4), randn(2, 4), slack=4)
+    compiled = torch.compile(lambda x, w, b: F.layer_norm(x, (2, 4), w, b), backend=backend())
+
+    def flattened(x, w, b):  # eager CUDA has this very fault in torch 2.11
+        return layer_norm(x.flatten(1), w.flatten(), b.flatten()).view_as(x)
+
+    compare(compiled, flattened, [randn(rows, 2, 4), randn(2, 4), randn(2, 4)], slack=4)
+    assert torch._dynamo.utils.counters["inductor_xpu_norm"]["templated"] == 3
 
 
 def test_the_gradient_of_the_residual_bypasses_the_norm():
@@ -77,14 +89,24 @@ def test_the_gradient_of_the_residual_bypasses_the_norm():
 
 
 def test_dx_does_not_overwrite_a_gradient_that_is_still_needed():
-    check(lambda h, w, b, m: h + layer_norm(layer_norm(h, w, b) @ m, w, b), randn(600, 32), *affine(32), randn(32, 32), slack=4)
+    check(
+        lambda h, w, b, m: h + layer_norm(layer_norm(h, w, b) @ m, w, b),
+        randn(600, 32),
+        *affine(32),
+        randn(32, 32),
+        slack=4,
+    )
 
 
 def test_rounding_points_are_kept_under_emulate_precision_casts():
     def function(x, r, w):
         return w * llama(x.float() + r, 1).to(BF16)
 
-    x, r, w = randn(40, 64, dtype=BF16, grad=False), randn(40, 64, grad=False), randn(64, dtype=BF16, grad=False)
+    x, r, w = (
+        randn(40, 64, dtype=BF16, grad=False),
+        randn(40, 64, grad=False),
+        randn(64, dtype=BF16, grad=False),
+    )
     with inductor_config.patch(emulate_precision_casts=True):
         ours = torch.compile(function, backend=backend())(x, r, w)
     assert (ours != function(x, r, w)).float().mean() < 0.01
@@ -99,7 +121,10 @@ def test_autocast(norm, dtype):
     with torch.autocast(DEVICE, BF16):
         ours, eager = torch.compile(model, backend=backend())(x), model(x)
     assert ours.dtype == eager.dtype
-    gradients = [torch.autograd.grad(each, [x, model[1].weight], torch.ones_like(x).cumsum(1).cos().to(each)) for each in (ours, eager)]
+    gradients = [
+        torch.autograd.grad(each, [x, model[1].weight], torch.ones_like(x).cumsum(1).cos().to(each))
+        for each in (ours, eager)
+    ]
     torch.testing.assert_close((ours, gradients[0]), (eager, gradients[1]), rtol=0.05, atol=0.15)
     assert torch._dynamo.utils.counters["inductor_xpu_norm"]["templated"] >= 2
 
@@ -109,7 +134,9 @@ def test_second_order_fails_as_stock_does():
         torch._dynamo.reset()
         x = randn(4, 8)
         with config.patch(enabled=enabled), pytest.raises(RuntimeError) as raised:
-            (dx,) = torch.autograd.grad(torch.compile(layer_norm, backend=backend())(x).pow(3).sum(), x, create_graph=True)
+            (dx,) = torch.autograd.grad(
+                torch.compile(layer_norm, backend=backend())(x).pow(3).sum(), x, create_graph=True
+            )
             dx.pow(2).sum().backward()
         return str(raised.value)
 
@@ -179,11 +206,15 @@ def test_huge_inputs_reach_their_last_row(name):
     y = torch.compile(llama)(x.requires_grad_(), w)
     dx, dw = torch.autograd.grad(y, (x, w), y.detach())
     want = llama(row, w)
-    torch.testing.assert_close((y[last], dx[last], dw), (want, *torch.autograd.grad(want, (row, w), want)), rtol=0.05, atol=0.1)
+    torch.testing.assert_close(
+        (y[last], dx[last], dw), (want, *torch.autograd.grad(want, (row, w), want)), rtol=0.05, atol=0.1
+    )
     assert torch._dynamo.utils.counters["inductor_xpu_norm"]["templated"] == 3
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((32768, 16384), torch.float32), ((131072, 16384), BF16), ((401408, 24), BF16)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((32768, 16384), torch.float32), ((131072, 16384), BF16), ((401408, 24), BF16)]
+)
 def test_large_backwards_have_a_bounded_grid_and_no_atomics(shape, dtype):
     for profile in PROFILES.values():
         chosen = plan(profile, Problem.backward("layer_norm", *shape, dtype.itemsize))

@@ -88,3 +88,12 @@ def test_no_fp64_on_a_device_without_it():
     inputs = [torch.zeros(size, requires_grad=True) for size in ((600, 100), 100, 100)]
     for source in generate(layer_norm, *inputs, profile="arc-a770")[0]:
         assert "xpu_norm" in source and "float64" not in source and "'fp64'" not in source
+
+
+def test_trial_runs_do_not_overwrite_an_input_that_an_output_took_over():
+    _, outcome = generate(
+        lambda x, m: layer_norm(x @ m) @ m, torch.zeros(600, 64), torch.zeros(64, 64), profile="max-1550"
+    )
+    (launch,) = outcome.kernels[0].rendering.launches
+    stored = [argument.name for argument in launch.arguments if argument.name.startswith("out_ptr")]
+    assert launch.inductor_meta["mutated_arg_names"] == stored != []

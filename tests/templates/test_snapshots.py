@@ -34,7 +34,9 @@ def readable(kernel):
 
 
 @pytest.mark.skipif(not torch.__version__.startswith(PINNED), reason=f"snapshots are of torch {PINNED}")
-@pytest.mark.parametrize(("name", "profile"), [(name, profile) for name, (_, *profiles) in CASES.items() for profile in profiles])
+@pytest.mark.parametrize(
+    ("name", "profile"), [(name, profile) for name, (_, *profiles) in CASES.items() for profile in profiles]
+)
 def test_generated_code(name, profile):
     case = Case.parse(CASES[name][0])
     _, outcome = generate(case.function, *case.inputs("cpu"), profile=profile, dynamic=False)
@@ -61,7 +63,14 @@ for name in sys.argv[1:]:
 
 
 def test_every_template_compiles_for_sm_90(tmp_path):
-    names = ["ln 600x384 bf16 dyn", "ln 16x1000", "adaln 4x64x128", "ln_nchw 2x32x16x16", "ln 9x65536", "rms 100x70000"]
+    names = [
+        "ln 600x384 bf16 dyn",
+        "ln 16x1000",
+        "adaln 4x64x128",
+        "ln_nchw 2x32x16x16",
+        "ln 9x65536",
+        "rms 100x70000",
+    ]
     built = python(SM_90, *names, "rms 600x24576", "ln 70x23000", cwd=tmp_path, TRITON_INTERPRET=None).stdout.split()
     rows = {f"{walk}_rows" for walk in ("resident", "strided", "looped", "split")}
     sums = {f"{walk}two_stage" for walk in ("", "strided_", "reread_", "split_")}

@@ -34,7 +34,13 @@ def test_several_phases_and_a_maximum(walk):
 @pytest.mark.parametrize("shape", [(600, 96), (90, 384), (5, 1025), (1, 257)], ids=str)
 def test_plans_as_chosen(shape, profile, dtype):
     width = shape[-1]
-    check(layer_norm, randn(*shape, dtype=dtype), randn(width, dtype=dtype), randn(width, dtype=dtype), profile=profile)
+    check(
+        layer_norm,
+        randn(*shape, dtype=dtype),
+        randn(width, dtype=dtype),
+        randn(width, dtype=dtype),
+        profile=profile,
+    )
 
 
 @pytest.mark.parametrize(("shape", "strategy"), [((2, 40000), "split"), ((3, 2**20), "split"), ((70, 70000), "looped")])

@@ -31,12 +31,16 @@ def kernel_of(autotuner: Any, config: Any) -> intel.Kernel:
     # Newer releases define every kernel of a graph in one module.
     definitions = {name: code for code, name in re.findall(r"^(def (\w+)\(.*\n(?: +.*\n|\n)*)", module, re.MULTILINE)}
     body = definitions[function.__name__]
-    helpers = [code for name, code in definitions.items() if name != function.__name__ and re.search(rf"\b{name}\b", body)]
+    helpers = [
+        code for name, code in definitions.items() if name != function.__name__ and re.search(rf"\b{name}\b", body)
+    ]
     options = meta.get("backend_options", {})
     return intel.Kernel(
         name=function.__name__,
         # Triton 3.3 has this function under its libdevice name only.
-        functions="".join(f"\n@triton.jit\n{code}" for code in (*helpers, body)).replace("tl.sqrt_rn", "libdevice.sqrt"),
+        functions="".join(f"\n@triton.jit\n{code}" for code in (*helpers, body)).replace(
+            "tl.sqrt_rn", "libdevice.sqrt"
+        ),
         signature=tuple(meta["signature"].items()),
         aligned=tuple(key[0] for key in meta["configs"][0]),
         constants=tuple((meta["constants"] | config.kwargs).items()),

@@ -26,9 +26,20 @@ from inductor_xpu_norm.printing import print_table
 from . import capture, intel
 
 _PROFILES = [PROFILES[name] for name in ("max-1550", "arc-a770", "arc-b580")]
-_WIDTHS = (24, 64, 100, 192, 256, 320, 640, 1000, 1025, 1536, 3072, 4096, 8192, 16384, 24576, 65536)
-_WIDTH_CASES = [f"{('ln', 'rms')[(i + j) % 3 == 2]} 4096x{width} {dtype}" for i, width in enumerate(_WIDTHS) for j, dtype in enumerate(ITEMSIZES)]
-_QUICK = ["ln 128x197x384", "ln 64x784x256", "add_rms 4096x4096", "ln 4096x24 fp16", "ln 4096x65536 fp32", "ln 8x1000"]
+_WIDTHS = (24, 100, 192, 255, 256, 320, 640, 1000, 1025, 1536, 3072, 4096, 8192, 16384, 24576, 65536)
+_WIDTH_CASES = [
+    f"{('ln', 'rms')[(i + j) % 3 == 2]} 4096x{width} {dtype}"
+    for i, width in enumerate(_WIDTHS)
+    for j, dtype in enumerate(ITEMSIZES)
+]
+_QUICK = [
+    "ln 128x197x384",
+    "ln 64x784x256",
+    "add_rms 4096x4096",
+    "ln 4096x24 fp16",
+    "ln 4096x65536 fp32",
+    "ln 8x1000",
+]
 _SUITES = {"quick": _QUICK, "full": ["plain", "hard", "tiny", "ln 16x65536", *_WIDTH_CASES]}
 # Small enough for the CPU: two stages, one stage, rows across warps, segments, strided, split and looped rows
 _RUNS = ["ln 300x96 fp32", "rms 9x1000 fp16", "ln 270x1536 fp32", "ln 301x384 bf16", "adaln 2x45x160 fp32"]
@@ -52,7 +63,9 @@ def _generate(case: Case, profile: DeviceProfile, is_ours: bool) -> dict[str, li
     return {"forward": launched[:forward], "backward": launched[forward:]}
 
 
-def _faults(case: Case, profile: DeviceProfile, direction: str, kernel: intel.Kernel, built: intel.Resources) -> list[str]:
+def _faults(
+    case: Case, profile: DeviceProfile, direction: str, kernel: intel.Kernel, built: intel.Resources
+) -> list[str]:
     width = case.shape[1 if case.kind == "ln_nchw" else -1]
     is_plain = case.group != "hard" and "finish" not in kernel.name
     checks = {
@@ -64,7 +77,9 @@ def _faults(case: Case, profile: DeviceProfile, direction: str, kernel: intel.Ke
         and built.load_bytes < 16
         and width * ITEMSIZES[case.dtype] % 16 == 0
         and profile.architecture != "dg2",
-        "has too many barriers a step": is_plain and direction == "backward" and built.loop_barriers > (4 if width > 256 else 0),
+        "has too many barriers a step": is_plain
+        and direction == "backward"
+        and built.loop_barriers > (4 if width > 256 else 0),
     }
     return [f"{case.name} on {profile.architecture}: {kernel.name} {fault}" for fault, found in checks.items() if found]
 
@@ -77,7 +92,9 @@ def _build_all(chosen: list[Case], pool: Executor, with_stock: bool) -> list[str
             stock = _generate(case, profile, False) if beside_stock else {}
             for direction, launched in _generate(case, profile, True).items():
                 ours = [(kernel, pool.submit(intel.resources, kernel, profile.architecture)) for (kernel,) in launched]
-                theirs = [pool.submit(intel.least_spilling, each, profile.architecture) for each in stock.get(direction, [])]
+                theirs = [
+                    pool.submit(intel.least_spilling, each, profile.architecture) for each in stock.get(direction, [])
+                ]
                 pending.append((case, profile, direction, ours, theirs))
     rows, faults = [], []
     for case, profile, direction, ours, theirs in pending:
@@ -89,14 +106,23 @@ def _build_all(chosen: list[Case], pool: Executor, with_stock: bool) -> list[str
         for built, large_spill in (future.result() for future in theirs):
             spill = f"{built.spill_bytes} ({large_spill} large)" if built.spill_bytes else "0"
             rows.append([case.name, profile.architecture, direction, "stock", *_cells(built, spill)])
-    header = "case, built for, direction, kernel, spill bytes, registers, threads/EU, SIMD, barriers a step, SLM, load bytes"
+    header = (
+        "case, built for, direction, kernel, spill bytes, registers, threads/EU, SIMD, barriers a step, SLM, load bytes"
+    )
     print_table(header.split(", "), rows)
     print(f"\n{sum(len(each[3]) for each in pending)} builds of our kernels")
     return faults
 
 
 def _cells(built: intel.Resources, spill: str) -> list[str]:
-    figures = built.registers, built.threads_per_engine, built.simd, built.loop_barriers, built.shared_bytes, built.load_bytes
+    figures = (
+        built.registers,
+        built.threads_per_engine,
+        built.simd,
+        built.loop_barriers,
+        built.shared_bytes,
+        built.load_bytes,
+    )
     return [spill, *map(str, figures)]
 
 
@@ -106,7 +132,10 @@ def _run_all(names: list[str], pool: Executor) -> list[str]:
         for warp_size in (16, 32):
             inputs, sizes_seen = case.inputs("cpu"), set[int]()
             backend = inductor_xpu_norm.offline_backend(dataclasses.replace(_PROFILES[0], warp_sizes=(warp_size,)))
-            with capture.launching_with(capture.on_the_cpu_runtime(pool, sizes_seen)), decisions.recording() as made:
+            with (
+                capture.launching_with(capture.on_the_cpu_runtime(pool, sizes_seen)),
+                decisions.recording() as made,
+            ):
                 (result,) = outputs(compiled_copy(case, backend=backend), inputs)
                 gradient = torch.randn_like(result)
                 ours = [result, *torch.autograd.grad(result, inputs, gradient)]

@@ -101,7 +101,11 @@ def _compile(kernel: Kernel) -> Any:
         function = getattr(module, kernel.name)
         source = triton.compiler.ASTSource(function, dict(kernel.signature), dict(kernel.constants), attributes)
         # Triton 3.3 has the old name for the sub-group size.
-        options = {"num_warps": kernel.num_warps, "threads_per_warp": kernel.warp_size, "sanitize_overflow": False}
+        options = {
+            "num_warps": kernel.num_warps,
+            "threads_per_warp": kernel.warp_size,
+            "sanitize_overflow": False,
+        }
         return triton.compile(source, GPUTarget("xpu", device, kernel.warp_size), options)
 
 
@@ -110,7 +114,10 @@ def resources(kernel: Kernel, architecture: str) -> Resources:
     mode = "-cl-intel-256-GRF-per-thread" if kernel.large_grf else "-cl-std=CL3.0"
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.spv").write_bytes(compiled.asm["spv"])
-        for command in (f"compile -file k.spv -spirv_input -o k.bin -options {mode}", "disasm -file k.bin -dump out"):
+        for command in (
+            f"compile -file k.spv -spirv_input -o k.bin -options {mode}",
+            "disasm -file k.bin -dump out",
+        ):
             arguments = [str(_tools / "ocloc"), *command.split(), "-device", architecture]
             subprocess.run(arguments, cwd=folder, check=True, capture_output=True)
         info = Path(folder, "out/.ze_info").read_text()
@@ -150,13 +157,18 @@ def _loop_barriers(llvm: str) -> int:
     body = llvm[llvm.index("define spir_kernel") :].split("\n}\n")[0]
     parts = re.split(r"^([\w.$-]+):.*$", body, flags=re.MULTILINE)
     blocks = dict(zip(parts[1::2], parts[2::2], strict=True))
-    flow = networkx.DiGraph((name, to) for name, code in blocks.items() for to in re.findall(r"label %([\w.$-]+)", code))
+    flow = networkx.DiGraph(
+        (name, to) for name, code in blocks.items() for to in re.findall(r"label %([\w.$-]+)", code)
+    )
     loops = [
         loop
         for loop in networkx.strongly_connected_components(flow)
         if len(loop) > 1 or flow.has_edge(min(loop), min(loop))
     ]
-    return max((sum(len(re.findall(r"call .*[bB]arrier", blocks[name])) for name in loop) for loop in loops), default=0)
+    return max(
+        (sum(len(re.findall(r"call .*[bB]arrier", blocks[name])) for name in loop) for loop in loops),
+        default=0,
+    )
 
 
 @functools.cache
