@@ -38,9 +38,8 @@ class Costs:
     far_from_4_warps: float = 0.014
     long_program: float = 0.027
     padding: float = 0.011
-    weights_in_loop: float = 0.011
     weights_for_each_row: float = 0.018
-    late_weights: float = 0.0053
+    late_weights: float = 0.02
 
 
 COSTS = Costs()
@@ -67,6 +66,9 @@ def microseconds(
     rows_per_lane = max(1.0, config.rows * lanes * warps / (config.num_warps * plan.warp_size))
     is_transposing = 0 < problem.transposed_bytes < problem.element_bytes
 
+    steps = problem.segments * math.ceil(problem.rows / problem.segments / config.rows)
+    contending = config.num_warps * (steps > profile.cores)  # warps wait for each other only on a busy core
+
     # One step of one warp
     crossing = sum(problem.row_reductions)
     ops = in_tile * plan.tiles * (len(tensors) + 3 * problem.live_values + problem.column_sums + 2 * crossing)
@@ -77,11 +79,10 @@ def microseconds(
     working = (
         ops * costs.serial_op
         + len(problem.row_reductions) * math.log2(lanes * warps) * costs.shuffle
-        + barriers * (costs.barrier + config.num_warps * costs.barrier_per_warp)
+        + barriers * (costs.barrier + contending * costs.barrier_per_warp)
     )
     step = max(costs.memory_latency, working) if plan.prefetch else costs.memory_latency + working
 
-    steps = problem.segments * math.ceil(problem.rows / problem.segments / config.rows)
     slots = profile.cores * programs_per_core(plan.registers, config)
     programs = plan.programs * problem.segments if plan.programs else steps
     in_turn = math.ceil(steps / programs) * max(1.0, programs / slots)
@@ -100,12 +101,11 @@ def microseconds(
         + costs.crowding
         * max(0, math.log2(in_flight / (2 * bytes_a_microsecond * costs.memory_latency)))
         * bool(plan.programs)
-        + costs.far_from_4_warps * abs(math.log2(config.num_warps / 4))
+        + costs.far_from_4_warps * abs(math.log2(contending / 4 or 1))
         + costs.long_program * max(0, math.log2(in_tile * plan.tiles / 24)) * (not plan.prefetch)
         + costs.weights_for_each_row * weights / (plan.tiles * in_tile)
         + costs.padding * (plan.tiles * plan.tile_width / problem.width - 1) * (not plan.prefetch)
-        + (costs.late_weights + costs.weights_in_loop * bool(plan.programs) + is_transposing * plan.prefetch)
-        * (not plan.hoist)
+        + (costs.late_weights + is_transposing * plan.prefetch) * (not plan.hoist)
     )
     if plan.sum_stages == 2:
         partials = programs * problem.width * problem.column_sums * 4

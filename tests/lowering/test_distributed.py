@@ -22,7 +22,8 @@ def whole(tensor):
 def train(engine, rank, mesh):
     torch.manual_seed(0)
     is_sequence = engine.startswith("sequence")
-    model = nn.Sequential(*([nn.LayerNorm(32), nn.RMSNorm(32)] if is_sequence else [nn.Linear(32, 32), nn.LayerNorm(32)]))
+    layers = [nn.LayerNorm(32), nn.RMSNorm(32)] if is_sequence else [nn.Linear(32, 32), nn.LayerNorm(32)]
+    model = nn.Sequential(*layers)
     model[0].requires_grad_(engine != "sequence_frozen")
     twin, x, incoming = copy.deepcopy(model), torch.randn(4, 10, 32), torch.randn(4, 10, 32)
     backend, dim = offline_backend("max-1550"), int(is_sequence)
