@@ -60,4 +60,6 @@ class Ordering:
             highest = max((self._level[producer] for producer in self._producers[node]), default=-1)
             if node is fused or self._level[node] <= highest:
                 self._level[node] = max(self._level[node], highest + 2**-16)
+                if fused in self._consumers[node]:
+                    raise RuntimeError("fusing a row group made a cycle")  # which this loop would follow forever
                 pending += self._consumers[node]

@@ -129,7 +129,7 @@ def test_the_large_register_file_is_asked_for_only_by_a_tile_that_needs_it():
 
 
 def test_the_model_charges_for_barriers():
-    problem = backward(64, 512)
+    problem = backward(256, 512)
     base = dataclasses.replace(plan(H100, problem), tiles=1, tile_width=512, prefetch=False)
     within, across = LaunchConfig(1, 1), LaunchConfig(1, 16)
     assert [cost.warp_spread(problem, base, each)[1] for each in (within, across)] == [1, 16]

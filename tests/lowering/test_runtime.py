@@ -19,7 +19,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_heuristics
 
 inputs = [torch.zeros(size, requires_grad=True) for size in ((4096, 4096), 4096, 4096)]
-kernel = generate(layer_norm, *inputs, profile="arc-a770")[1].kernels[1]
+kernel = generate(layer_norm, *inputs, profile="max-1550")[1].kernels[1]
 assert kernel.plan.registers.large_grf and len(kernel.plan.configs) > 1
 for kernel_format in ("zebin", "spv"):
     seen = []

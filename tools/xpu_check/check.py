@@ -41,7 +41,7 @@ _QUICK = [
     "ln 8x1000",
 ]
 _SUITES = {"quick": _QUICK, "full": ["plain", "hard", "tiny", "ln 16x65536", *_WIDTH_CASES]}
-# Small enough for the CPU: two stages, one stage, rows across warps, segments, strided, split and looped rows
+# Small enough for the CPU: two stages, one stage, rows across warps, segments, and strided, split and looped rows
 _RUNS = ["ln 300x96 fp32", "rms 9x1000 fp16", "ln 270x1536 fp32", "ln 301x384 bf16", "adaln 2x45x160 fp32"]
 _RUNS += ["ln_nchw 2x40x5x8 fp32", "ln 9x40000 fp32", "ln 33x70001 fp32", "rms 260x40000 fp16"]
 _TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1.6e-2}
