@@ -155,6 +155,7 @@ def _fake_device(profile: DeviceProfile) -> Iterator[torch.device]:
         # These Python bindings take a guard on the device, which is not there. The ops take none.
         "torch._subclasses.FakeTensor.copy_": lambda *args: torch.ops.aten.copy_(*args),
         "torch._subclasses.FakeTensor.contiguous": lambda *args, **kw: torch.ops.aten.contiguous(*args, **kw),
+        "torch._subclasses.FakeTensor.__invert__": lambda mask: torch.ops.aten.bitwise_not(mask),
         "torch._subclasses.FakeTensor.__getitem__": _index_without_guard,
     }
     with contextlib.ExitStack() as stack:

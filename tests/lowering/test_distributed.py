@@ -15,6 +15,11 @@ from torch.distributed.tensor.parallel import SequenceParallel, parallelize_modu
 from inductor_xpu_norm import offline_backend
 
 
+class Model(nn.Sequential):
+    def forward(self, x):  # under DDP, Dynamo only compiles a forward of the user's own
+        return self[1](self[0](x))
+
+
 def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -23,7 +28,7 @@ def train(engine, rank, mesh):
     torch.manual_seed(0)
     is_sequence = engine.startswith("sequence")
     layers = [nn.LayerNorm(32), nn.RMSNorm(32)] if is_sequence else [nn.Linear(32, 32), nn.LayerNorm(32)]
-    model = nn.Sequential(*layers)
+    model = Model(*layers)
     model[0].requires_grad_(engine != "sequence_frozen")
     twin, x, incoming = copy.deepcopy(model), torch.randn(4, 10, 32), torch.randn(4, 10, 32)
     backend, dim = offline_backend("max-1550"), int(is_sequence)

@@ -25,7 +25,7 @@ NEIGHBOURS = {
     "sandwich": lambda x, r, w, b: (lambda h: (gemma(h, b), h))(r + gemma(x, w)),
     "transpose_after": lambda x, r, w, b: layer_norm(x, w, b).transpose(1, 2).contiguous(),
     "roll_before": lambda x, r, w, b: layer_norm(x.roll(3, 1).detach() + r, w, b),
-    "slice": lambda x, r, w, b: llama(torch.cat((x, r), -1).detach()[..., 48:] + x, w),
+    "slice": lambda x, r, w, b: llama(r.detach().tile(2)[..., 24:72] + x, w),
 }
 
 

@@ -18,7 +18,7 @@ from spellings import layer_norm
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_heuristics
 
-inputs = [torch.zeros(size, requires_grad=True) for size in ((4096, 4096), 4096, 4096)]
+inputs = [torch.zeros(size, dtype=torch.bfloat16, requires_grad=True) for size in ((4096, 768), 768, 768)]
 kernel = generate(layer_norm, *inputs, profile="max-1550")[1].kernels[1]
 assert kernel.plan.registers.large_grf and len(kernel.plan.configs) > 1
 for kernel_format in ("zebin", "spv"):
