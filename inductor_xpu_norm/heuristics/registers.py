@@ -45,7 +45,13 @@ def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, confi
         values = working + sum(problem.row_reductions) + problem.column_values + problem.column_sums
     if 0 < problem.transposed_bytes < problem.element_bytes:
         values += plan.tiles / 2 if plan.walk is Walk.RESIDENT else 1  # a second layout, with its own addresses
-    return _ADDRESSING + elements_per_lane(plan, config) * values
+    addressing = _ADDRESSING
+    if profile.widens_early and problem.column_sums:
+        addressing += 4  # the partials' pointers stay live across the loop
+        if problem.vector == 1 < problem.widest_vector:
+            values += plan.tiles * packed * 0.375  # unaligned rows are addressed element by element
+            addressing += plan.tiles - 1
+    return addressing + elements_per_lane(plan, config) * values
 
 
 def programs_per_core(mode: RegisterMode, config: LaunchConfig) -> int:

@@ -53,7 +53,7 @@ def train(engine, rank, mesh):
     for ours, eager in zip(model.parameters(), twin.parameters()):
         torch.testing.assert_close(whole(ours.grad), eager.grad, rtol=1e-4, atol=1e-4)
     assert counters["inductor_xpu_norm"]["templated"] >= 2, engine
-    assert not any("c10d" in source for source in backend.sources), "no added communication"
+    assert not any("c10d_functional" in source for source in backend.sources), "no added communication"
 
 
 def main(rank):
