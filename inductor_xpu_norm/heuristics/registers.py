@@ -48,7 +48,7 @@ def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, confi
     addressing = _ADDRESSING
     if profile.widens_early and problem.column_sums:
         addressing += 4  # the partials' pointers stay live across the loop
-        if problem.vector == 1 < problem.widest_vector:
+        if plan.walk in (Walk.RESIDENT, Walk.REREAD) and problem.vector == 1 < problem.widest_vector:
             values += plan.tiles * packed * 0.375  # unaligned rows are addressed element by element
             addressing += plan.tiles - 1
     return addressing + elements_per_lane(plan, config) * values
