@@ -12,7 +12,7 @@ from . import cost, rules
 from .devices import DeviceProfile
 from .plans import LaunchConfig, Plan, RegisterMode, SumTile, Walk
 from .problems import Problem
-from .registers import elements_per_lane, programs_per_core, register_modes, registers_needed
+from .registers import elements_per_lane, fits, programs_per_core, register_modes, registers_needed
 
 WIDE_SHORTLIST = 8  # under max-autotune
 _UNSET = RegisterMode(0, 0)
@@ -182,9 +182,7 @@ def _runners_up(profile: DeviceProfile, problem: Problem, best: Plan) -> list[La
         config
         for config in _configs(profile, problem, best)
         if config != first
-        and registers_needed(profile, problem, best, config) <= best.registers.per_lane
-        and programs_per_core(best.registers, config)
-        and not (best.registers.large_grf and config.num_warps > 32)
+        and fits(best.registers, config, registers_needed(profile, problem, best, config))
         and (best.sum_stages != 1 or config.num_warps == first.num_warps)
     ]
     return sorted(fitting, key=lambda config: _rank(profile, problem, best, config))

@@ -56,3 +56,9 @@ def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, confi
 
 def programs_per_core(mode: RegisterMode, config: LaunchConfig) -> int:
     return min(_MAX_PROGRAMS_PER_CORE, mode.warps_per_core // config.num_warps)
+
+
+def fits(mode: RegisterMode, config: LaunchConfig, needed: float) -> bool:
+    """Whether a program whose lanes need `needed` registers can launch in `mode` without a spill."""
+    is_launchable = programs_per_core(mode, config) > 0 and not (mode.large_grf and config.num_warps > 32)
+    return is_launchable and needed <= mode.per_lane

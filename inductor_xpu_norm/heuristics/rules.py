@@ -8,7 +8,7 @@ from .cost import warp_spread
 from .devices import DeviceProfile
 from .plans import LaunchConfig, Plan, RegisterMode, SumTile
 from .problems import Problem
-from .registers import elements_per_lane, programs_per_core, register_modes, registers_needed
+from .registers import elements_per_lane, fits, programs_per_core, register_modes, registers_needed
 
 MAX_TILES = 9  # each is a copy of the fused code
 _MAX_PADDING = 1.34
@@ -71,14 +71,7 @@ def smallest_register_mode(
     is only asked for by a tile that would spill without it, and has to earn that in the cost model.
     """
     needed = registers_needed(profile, problem, plan, config)
-    for mode in register_modes(profile, plan.warp_size):
-        if (
-            needed <= mode.per_lane
-            and programs_per_core(mode, config)
-            and not (mode.large_grf and config.num_warps > 32)
-        ):
-            return mode
-    return None
+    return next((mode for mode in register_modes(profile, plan.warp_size) if fits(mode, config, needed)), None)
 
 
 def grid_size(
