@@ -60,9 +60,11 @@ class RowGroup:
         self._add(next(placements(seed, self.space, [])))
 
     def grow(self, excluded: frozenset[SchedulerNode] = frozenset()) -> None:
-        # A node can become admissible once the nodes between it and the group have joined.
-        while any([self._admit(node) for node in self._neighbours() if node not in excluded]):  # noqa: C419
-            pass
+        # What follows a column sum joins last, when it is known which of its operands the group computes.
+        for roles in (set(Role) - {Role.AFTER_COLUMN_SUM}, {Role.AFTER_COLUMN_SUM}):
+            # A node can become admissible once the nodes between it and the group have joined.
+            while any([self._admit(node, roles) for node in self._neighbours() if node not in excluded]):  # noqa: C419
+                pass
 
     def _add(self, member: Member) -> None:
         self.members = sorted([*self.members, member], key=lambda each: each.order)
@@ -85,7 +87,7 @@ class RowGroup:
                     found.add(node)
         return sorted(found - set(self.nodes), key=lambda node: node.min_order)
 
-    def _admit(self, node: SchedulerNode) -> bool:
+    def _admit(self, node: SchedulerNode, roles: set[Role]) -> bool:
         if node in self.nodes or len(self.members) >= MAX_MEMBERS or node.get_device() != self.device:
             return False
         loop = self._neighbourhood.loop(node)
@@ -93,7 +95,7 @@ class RowGroup:
             return False
         known = [access for own in loop.accesses for _, access in self._accesses.get(own.buffer, [])]
         for member in placements(loop, self.space, dict.fromkeys(known)):
-            if self._pays(member) and self._fits_column_sums(member) and self._is_hazard_free(member):
+            if member.role in roles and self._pays(member) and self._fits_sums(member) and self._is_hazard_free(member):
                 if self._neighbourhood.ordering.would_cycle([*self.nodes, *loop.nodes]):
                     return False
                 self._add(member)
@@ -118,7 +120,7 @@ class RowGroup:
     def _transposes(self, member: Member) -> bool:
         return any(is_transposed(access, self.space) for access in member.accesses)
 
-    def _fits_column_sums(self, member: Member) -> bool:
+    def _fits_sums(self, member: Member) -> bool:
         if member.role is Role.COLUMN_SUM:
             sums = sum(each.role is Role.COLUMN_SUM for each in self.members)
             if member.segment is None or member.segment == self.segment:

@@ -15,8 +15,9 @@ from spellings import LAYER, RMS
 
 from inductor_xpu_norm.lowering import groups, ordering, render
 
-NORMS = [RMS[name] for name in ("llama", "gemma", "t5", "functional", "division", "weight_before_norm")]
-NORMS += [LAYER[name] for name in ("functional", "no_affine", "deberta", "cohere", "var")]
+# Steps go by name, so that the graph which Hypothesis prints for a failure can be pasted into `run`.
+NORMS = {f"rms_{name}": RMS[name] for name in ("llama", "gemma", "t5", "functional", "division", "weight_before_norm")}
+NORMS |= {f"layer_{name}": LAYER[name] for name in ("functional", "no_affine", "deberta", "cohere", "var")}
 
 
 def in_place(a, b, w):
@@ -31,29 +32,31 @@ def square_transpose(a, b, w):
 
 
 # Each maps two earlier values and a parameter to a new value of the same shape.
-NEIGHBOURS = [
-    lambda a, b, w: a + b,
-    lambda a, b, w: a * torch.sigmoid(b),
-    lambda a, b, w: F.gelu(a + w),
-    lambda a, b, w: a * w + b,
-    lambda a, b, w: a.roll(1, 1) + b,
-    lambda a, b, w: a.flip(-1) - b,
-    lambda a, b, w: torch.cat((-a[..., 3:], b[..., :3]), -1),
-    lambda a, b, w: a.transpose(0, 1).contiguous().view_as(a) + b,
-    lambda a, b, w: a.transpose(1, 2).contiguous().transpose(1, 2),
-    lambda a, b, w: a * (1 + b[:, :1]) + b[:, -1:],
-    lambda a, b, w: a - b.mean((0, 1)),
-    lambda a, b, w: a + b.mean(-1, keepdim=True),
-    lambda a, b, w: a + (b @ torch.outer(w, w.flip(0))) / w.numel(),
-    lambda a, b, w: a + F.softmax(b, -1),
-    in_place,
-    square_transpose,
-]
+NEIGHBOURS = {
+    "add": lambda a, b, w: a + b,
+    "gate": lambda a, b, w: a * torch.sigmoid(b),
+    "gelu": lambda a, b, w: F.gelu(a + w),
+    "scale": lambda a, b, w: a * w + b,
+    "roll": lambda a, b, w: a.roll(1, 1) + b,
+    "flip": lambda a, b, w: a.flip(-1) - b,
+    "rotate_half": lambda a, b, w: torch.cat((-a[..., 3:], b[..., :3]), -1),
+    "permute": lambda a, b, w: a.transpose(0, 1).contiguous().view_as(a) + b,
+    "column_major": lambda a, b, w: a.transpose(1, 2).contiguous().transpose(1, 2),
+    "modulate": lambda a, b, w: a * (1 + b[:, :1]) + b[:, -1:],
+    "column_mean": lambda a, b, w: a - b.mean((0, 1)),
+    "row_mean": lambda a, b, w: a + b.mean(-1, keepdim=True),
+    "matmul": lambda a, b, w: a + (b @ torch.outer(w, w.flip(0))) / w.numel(),
+    "softmax": lambda a, b, w: a + F.softmax(b, -1),
+    "in_place": in_place,
+    "square_transpose": square_transpose,
+}
 SHAPES = [(2, 3, 8), (1, 1, 40), (3, 5, 17), (2, 12, 24), (2, 33, 48), (4, 8, 32), (1, 37, 130), (3, 3, 9)]
 
 
 def steps(functions):
-    return st.tuples(st.sampled_from(functions), st.integers(1, 3), st.integers(1, 5), st.integers(0, 1), st.booleans())
+    return st.tuples(
+        st.sampled_from([*functions]), st.integers(1, 3), st.integers(1, 5), st.integers(0, 1), st.booleans()
+    )
 
 
 graphs = st.fixed_dictionaries(
@@ -77,7 +80,7 @@ def run(graph):
         for op, first, second, parameter, is_output in program:
             a, b = values[-min(first, len(values))], values[-min(second, len(values))]
             w = parameters[parameter]
-            values.append(op(a, w, parameters[1 - parameter]) if op in NORMS else op(a, b, w))
+            values.append(NORMS[op](a, w, parameters[1 - parameter]) if op in NORMS else NEIGHBOURS[op](a, b, w))
             outputs += [values[-1]] * is_output
         return values[-1], *outputs
 
@@ -136,6 +139,14 @@ def graph_of(*program, shape=(4, 8, 32), walk=None):
     }
 
 
+def test_a_weight_whose_gradient_is_two_column_sums_of_one_kernel():
+    blocks = [
+        ([("modulate", 1, 1, 0, False), ("gate", 1, 5, 1, False)], ("layer_deberta", 1, 5, 0, True)),
+        ([("modulate", 3, 4, 1, True)], ("rms_weight_before_norm", 1, 4, 1, False)),
+    ]
+    assert run(graph_of(("add", 1, 1)) | {"blocks": blocks, "after": [], "frozen": (1,), "dynamic": True}).kernels
+
+
 def render_without_masks(*arguments, stock=render._body, **context):
     return re.sub(r"tl\.where\(rmask_\w+,", "tl.where(True,", stock(*arguments, **context))
 
@@ -143,15 +154,15 @@ def render_without_masks(*arguments, stock=render._body, **context):
 FAULTS = {
     "wrong_element": (
         mock.patch.object(groups.RowGroup, "_is_hazard_free", lambda *_: True),
-        graph_of((LAYER["functional"], 1, 1), (square_transpose, 1, 1)),
+        graph_of(("layer_functional", 1, 1), ("square_transpose", 1, 1)),
     ),
     "lost_mask": (
         mock.patch.object(render, "_body", render_without_masks),
-        graph_of((LAYER["functional"], 1, 1), (NEIGHBOURS[0], 1, 2), shape=(3, 5, 17), walk="resident"),
+        graph_of(("layer_functional", 1, 1), ("add", 1, 2), shape=(3, 5, 17), walk="resident"),
     ),
     "cycle": (
         mock.patch.object(ordering.Ordering, "would_cycle", lambda *_: False),
-        graph_of((LAYER["functional"], 1, 1), (NEIGHBOURS[12], 1, 1)),
+        graph_of(("layer_functional", 1, 1), ("matmul", 1, 1)),
     ),
 }
 
