@@ -3,6 +3,7 @@
 Every index of a row group is written in *digits*, `(row // divisor) % length` or the same of the column.
 An index that is linear in digits has one normal form, so two accesses touch the same element when their
 normal forms are equal. That equality is the proof on which all of our fusion rests.
+A rolled position has digits of its own, which makes shifted windows linear too.
 """
 
 from __future__ import annotations
@@ -21,6 +22,15 @@ from .program import Axes
 class Digit(NamedTuple):
     axis: Axes
     divisor: sympy.Expr
+    length: sympy.Expr
+    ring: Ring | None = None  # what is divided, if that is not the row or the column itself
+
+
+class Ring(NamedTuple):
+    """`(position + shift) % length`, where `position` takes each value below `length` once. So does the ring."""
+
+    position: sympy.Expr  # in digits of the row
+    shift: sympy.Expr
     length: sympy.Expr
 
 
@@ -51,7 +61,7 @@ def tiles(pieces: Iterable[tuple[sympy.Expr, sympy.Expr]], total: sympy.Expr) ->
     return _equal(step, total)
 
 
-def linear_terms(
+def _linear_terms(
     index: sympy.Expr, variables: Iterable[sympy.Symbol]
 ) -> tuple[dict[sympy.Symbol, sympy.Expr], sympy.Expr] | None:
     """The coefficient of each variable and the constant, or None if `index` is not linear in them."""
@@ -92,7 +102,8 @@ class RowSpace:
     def symbol(self, digit: Digit) -> sympy.Expr:
         if digit.length == 1:
             return sympy.S.Zero
-        name = f"digit[{digit.axis.name} {digit.divisor} {digit.length}]"
+        whole = tuple(digit.ring) if digit.ring else digit.axis.name
+        name = f"digit[{whole} {digit.divisor} {digit.length}]"
         symbol = sympy.Symbol(name, integer=True, nonnegative=True)
         self._digits[symbol] = digit
         return symbol
@@ -107,7 +118,7 @@ class RowSpace:
         return self.axes(index) == self.axes(self.row + self.column)  # a lone row has no digit
 
     def terms(self, index: sympy.Expr) -> tuple[Terms, sympy.Expr] | None:
-        linear = linear_terms(index, self._digits)
+        linear = _linear_terms(index, self._digits)
         if linear is None:
             return None
         return {self._digits[symbol]: step for symbol, step in linear[0].items()}, linear[1]
@@ -133,7 +144,7 @@ class RowSpace:
                 return None
             low = exact_quotient(divisor, step)
             if low is not None and (high := exact_quotient(digit.length, low)) is not None:
-                quotient += self.symbol(Digit(digit.axis, digit.divisor * low, high))
+                quotient += self.symbol(digit._replace(divisor=digit.divisor * low, length=high))
                 digit = digit._replace(length=low)
             remainder += step * self.symbol(digit)
             largest += step * (digit.length - 1)
@@ -150,6 +161,30 @@ class RowSpace:
             index, coordinate = divided
             coordinates.append(coordinate)
         return coordinates[::-1] if index == 0 else None
+
+    def counts_to(self, index: sympy.Expr, total: sympy.Expr) -> bool:
+        """Whether `index` takes each value below `total` once, as its digits run."""
+        linear = self.terms(index)
+        return linear is not None and linear[1] == 0 and tiles([(c, d.length) for d, c in linear[0].items()], total)
+
+    def rotate(self, position: sympy.Expr, shift: sympy.Expr, length: sympy.Expr) -> sympy.Expr | None:
+        """`(position + shift) % length`, or None if that is no ring."""
+        position, is_static = self._merge_digits(position), shift.is_Integer and length.is_Integer
+        if not is_static or self.axes(position) is not Axes.ROW or not self.counts_to(position, length):
+            return None
+        digit = self._digits.get(position)
+        if digit and digit.ring and digit.ring.length == length:
+            position, shift = digit.ring.position, digit.ring.shift + shift
+        ring = Ring(position, shift % length, length)
+        return self.symbol(Digit(Axes.ROW, sympy.S.One, length, ring)) if ring.shift else position
+
+    def unrotated(self, digits: list[Digit]) -> list[Digit] | None:
+        """`digits`, with those of each ring replaced by its position's. None if some ring is incomplete."""
+        rings = dict.fromkeys(digit.ring for digit in digits if digit.ring)
+        for ring in rings:
+            if tiles([(digit.divisor, digit.length) for digit in digits if digit.ring == ring], ring.length):
+                return self.unrotated([digit for digit in digits if digit.ring != ring] + self.digits(ring.position))
+        return None if rings else digits
 
     def normalize(self, index: sympy.Expr) -> sympy.Expr:
         if index not in self._normal_forms:
@@ -168,6 +203,10 @@ class RowSpace:
                 return self._merge_digits(divided[0])
             if divided and (wrapped := self.divmod(divided[0], arguments[2])):
                 return self._merge_digits(wrapped[1])
+            if divided:
+                shift, position = divided[0].as_coeff_Add()
+                if (rotated := self.rotate(position, shift, arguments[2])) is not None:
+                    return rotated
         return self._merge_digits(index.func(*arguments))
 
     def _merge_digits(self, index: sympy.Expr) -> sympy.Expr:
@@ -191,7 +230,7 @@ class RowSpace:
         for low, step in terms.items():
             for high, high_step in terms.items():
                 if (
-                    low.axis is high.axis
+                    (low.axis, low.ring) == (high.axis, high.ring)
                     and _equal(high.divisor, low.divisor * low.length)
                     and _equal(high_step, step * low.length)
                 ):
@@ -201,15 +240,20 @@ class RowSpace:
         """About how far `index` moves for one step along `axis`. For tuning only."""
         sizevars = V.graph.sizevars
         origin = {s: sympy.S.Zero for s in index.free_symbols if s in self._digits or s.name[:3] == "ind"}
-        lowest = {self.symbol(d): sympy.S.One for d in self.digits(index) if d[:2] == (axis, 1)}
+        fastest = [d for d in self.digits(index) if d.axis is axis and d.divisor == 1]
+        lowest = {self.symbol(d): sympy.S(self.stride(d.ring.position, axis) if d.ring else 1) for d in fastest}
         return abs(sizevars.optimization_hint(index.xreplace(origin | lowest) - index.xreplace(origin)))
 
     def spell_out(self, index: sympy.Expr, names: dict[Axes, sympy.Expr]) -> sympy.Expr:
         """Replace digits by the divisions and remainders of `names` that a kernel evaluates."""
 
         def spelled(digit: Digit) -> sympy.Expr:
-            if _equal(digit.divisor * digit.length, self.size(digit.axis)):
-                return FloorDiv(names[digit.axis], digit.divisor)
-            return ModularIndexing(names[digit.axis], digit.divisor, digit.length)
+            whole, size = names[digit.axis], self.size(digit.axis)
+            if digit.ring:
+                position, shift, size = digit.ring
+                whole = ModularIndexing(self.spell_out(position, names) + shift, 1, size)
+            if _equal(digit.divisor * digit.length, size):
+                return FloorDiv(whole, digit.divisor)
+            return ModularIndexing(whole, digit.divisor, digit.length)
 
         return index.xreplace({self.symbol(digit): spelled(digit) for digit in self.digits(index)})

@@ -15,7 +15,7 @@ from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
-from .digits import Digit, RowSpace, linear_terms, tiles
+from .digits import Digit, RowSpace, Terms, tiles
 from .program import Axes
 
 
@@ -75,6 +75,15 @@ class Loop:
         return self.nodes[-1].node.get_reduction_type()
 
     @functools.cached_property
+    def iterations(self) -> tuple[RowSpace, dict[sympy.Symbol, sympy.Expr]]:
+        """A space with one row for each iteration, and the loop's variables as digits of that row."""
+        space = RowSpace(sympy_product(self.sizes), sympy.S.One)
+        return space, {
+            variable: space.symbol(Digit(Axes.ROW, sympy_product(self.sizes[position + 1 :]), self.sizes[position]))
+            for position, variable in enumerate(self.body.var_ranges)
+        }
+
+    @functools.cached_property
     def accesses(self) -> list[Access]:
         real_name = V.graph.scheduler.mutation_real_name
         accesses = []
@@ -130,39 +139,52 @@ def placements(loop: Loop, space: RowSpace, known: Iterable[Access]) -> Iterator
 
 
 def _in_step_with(loop: Loop, index: sympy.Expr, target: sympy.Expr, space: RowSpace) -> list[sympy.Expr] | None:
-    """Solve `index(loop variables) == target` by dividing by each stride, the largest first."""
-    sizes = dict(zip(loop.body.var_ranges, loop.sizes, strict=True))
-    linear = linear_terms(index, sizes)
-    if linear is None:
+    """Solve `index(loop variables) == target`. This only proposes coordinates; `_member` proves them."""
+    own, variables = loop.iterations
+    solved = _solve(own.normalize(index.xreplace(variables)), target, own, space)
+    # Variables that the access broadcasts over can only be the columns of a per-row value.
+    broadcast = [d for v, value in variables.items() if v not in index.free_symbols for d in own.digits(value)]
+    columns = space.unflatten(space.column, [digit.length for digit in broadcast]) if broadcast else []
+    if solved is None or columns is None:
+        return None
+    solved.update(zip(broadcast, columns, strict=True))
+    return space.unflatten(sympy.Add(*(digit.divisor * value for digit, value in solved.items())), loop.sizes)
+
+
+def _solve(index: sympy.Expr, target: sympy.Expr, own: RowSpace, space: RowSpace) -> Terms | None:
+    """The value of each of `index`'s digits, by dividing `target` by each stride, the largest first."""
+    if (linear := own.terms(index)) is None:
         return None
     strides, offset = linear
     rest, solved = target - offset, {}
-    for variable in sorted(strides, key=lambda v: -V.graph.sizevars.optimization_hint(strides[v])):
-        if (divided := space.divmod(rest, strides[variable])) is None:
+    for digit in sorted(strides, key=lambda each: -V.graph.sizevars.optimization_hint(strides[each])):
+        if (divided := space.divmod(rest, strides[digit])) is None:
             return None
-        solved[variable], rest = divided
-    # Variables that the access broadcasts over can only be the columns of a per-row value.
-    broadcast = [variable for variable in sizes if variable not in solved]
-    columns = space.unflatten(space.column, [sizes[v] for v in broadcast]) if broadcast else []
-    if rest != 0 or columns is None:
-        return None
-    solved.update(zip(broadcast, columns, strict=True))
-    return [solved[variable] for variable in sizes]
+        solved[digit], rest = divided
+    for ring in dict.fromkeys(digit.ring for digit in strides if digit.ring):
+        rolled = sympy.Add(*(digit.divisor * solved.pop(digit) for digit in strides if digit.ring == ring))
+        position = space.rotate(rolled, -ring.shift, ring.length)
+        if position is None or (unrolled := _solve(ring.position, position, own, space)) is None:
+            return None
+        solved |= unrolled
+    return solved if rest == 0 else None
 
 
 def _member(loop: Loop, coordinates: Sequence[sympy.Expr], space: RowSpace) -> Member | None:
-    for coordinate, size in zip(coordinates, loop.sizes, strict=True):
-        linear = space.terms(coordinate)
-        if not linear or linear[1] != 0 or not tiles([(c, d.length) for d, c in linear[0].items()], size):
-            return None
-    kept = [digit for coordinate in coordinates[: loop.kept] for digit in space.digits(coordinate)]
-    reduced = [digit for coordinate in coordinates[loop.kept :] for digit in space.digits(coordinate)]
+    if not all(space.counts_to(*each) for each in zip(coordinates, loop.sizes, strict=True)):
+        return None
+    kept, reduced = (
+        space.unrotated([digit for coordinate in part for digit in space.digits(coordinate)])
+        for part in (coordinates[: loop.kept], coordinates[loop.kept :])
+    )
+    if kept is None or reduced is None:
+        return None
 
     def on(axis: Axes, digits: list[Digit]) -> list[Digit]:
         return [digit for digit in digits if digit.axis is axis]
 
     def covers(axis: Axes, digits: list[Digit]) -> bool:
-        return tiles([digit[1:] for digit in on(axis, digits)], space.size(axis))
+        return tiles([(digit.divisor, digit.length) for digit in on(axis, digits)], space.size(axis))
 
     all_rows, all_columns = covers(Axes.ROW, kept + reduced), covers(Axes.COLUMN, kept + reduced)
     if bool(reduced) != bool(loop.reduction_type):
@@ -179,6 +201,8 @@ def _member(loop: Loop, coordinates: Sequence[sympy.Expr], space: RowSpace) -> M
         role, axes = Role.AFTER_COLUMN_SUM, Axes.COLUMN
     else:
         return None
+    if axes is Axes.COLUMN and any(d.ring for each in coordinates[: loop.kept] for d in space.digits(each)):
+        return None  # the finishing kernel knows its segment, but no row to rotate
     values = dict(zip(loop.body.var_ranges, coordinates, strict=True))
     accesses = [dataclasses.replace(a, index=space.normalize(a.index.xreplace(values))) for a in loop.accesses]
     return Member(loop, tuple(coordinates), role, axes, segment, tuple(accesses))

@@ -31,6 +31,11 @@ def square_transpose(a, b, w):
     return (flat + flat.t()).view_as(a) if flat.shape[0] == flat.shape[1] else a.flip(0)
 
 
+def shifted_windows(a, b, w):
+    window = 4 if a.shape[1] % 4 == 0 else 3 if a.shape[1] % 3 == 0 else 1
+    return a.roll((1, -2), (0, 1)).unflatten(1, (-1, window)).transpose(1, 2).reshape(a.shape)
+
+
 # Each maps two earlier values and a parameter to a new value of the same shape.
 NEIGHBOURS = {
     "add": lambda a, b, w: a + b,
@@ -47,6 +52,7 @@ NEIGHBOURS = {
     "row_mean": lambda a, b, w: a + b.mean(-1, keepdim=True),
     "matmul": lambda a, b, w: a + (b @ torch.outer(w, w.flip(0))) / w.numel(),
     "softmax": lambda a, b, w: a + F.softmax(b, -1),
+    "shifted_windows": shifted_windows,
     "in_place": in_place,
     "square_transpose": square_transpose,
 }

@@ -15,6 +15,12 @@ def rotary(q, w, angles):
     return y * angles.cos() + torch.cat((-high, low), -1) * angles.sin()
 
 
+def shifted_windows(x):
+    """Swin's roll and partition, of 4 x 10 pixels into windows of 2 x 5."""
+    rolled = x.unflatten(1, (4, 10)).roll((-1, -2), (1, 2))
+    return rolled.view(-1, 2, 2, 2, 5, 48).transpose(2, 3).reshape(x.shape)
+
+
 NEIGHBOURS = {
     "residual": lambda x, r, w, b: (layer_norm(x + r, w, b), x + r),
     "bias_before": lambda x, r, w, b: layer_norm(x + b + r, w),
@@ -24,7 +30,9 @@ NEIGHBOURS = {
     "dropout": lambda x, r, w, b: layer_norm(r + F.dropout(x, 0.5), w, b),
     "sandwich": lambda x, r, w, b: (lambda h: (gemma(h, b), h))(r + gemma(x, w)),
     "transpose_after": lambda x, r, w, b: layer_norm(x, w, b).transpose(1, 2).contiguous(),
-    "roll_before": lambda x, r, w, b: layer_norm(x.roll(3, 1).detach() + r, w, b),
+    "roll_before": lambda x, r, w, b: layer_norm(x.roll(3, 1) + r, w, b),
+    "windows_before": lambda x, r, w, b: layer_norm(shifted_windows(x + b) + r, w),
+    "windows_after": lambda x, r, w, b: shifted_windows(layer_norm(x, w, b)),
     "slice": lambda x, r, w, b: llama(r.detach().tile(2)[..., 24:72] + x, w),
 }
 
