@@ -4,12 +4,13 @@ VENV ?= .venv
 # A requirement such as 'torch==2.11.*' installs that release in $(VENV) instead.
 TORCH ?=
 XPU_CASES ?= full
+SANITIZED = each_walk or phases or as_chosen or symbolic or per_head
 RELEASES = 2.11 2.12 2.13 2.14 2.15 2.16
 
 BIN = $(abspath $(VENV))/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo test lint fuzz test-long test-releases xpu-check
+.PHONY: demo test lint fuzz sanitize test-long test-releases xpu-check
 
 demo: $(READY)
 	$(BIN)/inductor-xpu-norm demo
@@ -28,6 +29,12 @@ lint: $(READY)
 
 fuzz: $(READY)
 	$(BIN)/pytest -q -n auto -m slow tests/lowering/test_generated_graphs.py
+
+# Needs an NVIDIA GPU. Without torch's caching allocator, each tensor has bounds of its own.
+sanitize: $(READY)
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+		compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=xpu_norm \
+		$(BIN)/pytest -q -n auto tests/templates/test_strategies.py -k "$(SANITIZED)" || exit; done
 
 test-long: $(READY)
 	$(BIN)/python -m pip install -q timm transformers diffusers "torch==$$($(BIN)/python -c 'import torch; print(torch.__version__)')"

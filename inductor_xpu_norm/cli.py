@@ -6,6 +6,7 @@ import argparse
 import importlib
 import json
 import math
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -67,7 +68,9 @@ def _parser() -> argparse.ArgumentParser:
     command("doctor", "Check the installation, and name the fix for what is wrong.")
 
     bench = command("bench", "Time the plugin beside its peers on this machine's GPU.")
-    bench.add_argument("cases", nargs="*", help="groups (plain, hard, tiny, untuned, untuned-hard, sweep) or cases")
+    bench.add_argument(
+        "cases", nargs="*", help="cases, or groups: plain, hard, tiny, neighbours, untuned, untuned-hard, sweep"
+    )
     bench.add_argument("--peers", nargs="+", help="of copy, eager, liger, stock, max-autotune, plugin (default: all)")
     suite = bench.add_mutually_exclusive_group()
     suite.add_argument("--models", nargs="*", help="time model steps: timm names, text models, yardstick or untuned")
@@ -110,10 +113,14 @@ def _plan(options: argparse.Namespace) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        if options.command == "plan":
-            return _plan(options)
         module = "bench.command" if options.command == "bench" else options.command
-        return importlib.import_module(f"{__package__}.{module}").run(options)
+        run = _plan if options.command == "plan" else importlib.import_module(f"{__package__}.{module}").run
+        code = run(options)
+        sys.stdout.flush()
+        return code
     except ValueError as error:
         print(f"inductor-xpu-norm: error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as in `plan | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+        return 1

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
 import sympy
 import torch
 from torch._dynamo.utils import counters
@@ -15,9 +19,18 @@ from torch._inductor.virtualized import V
 
 from . import decisions
 from .inplace import reusable_inputs
-from .render import KERNEL_NAME, Launch, Rendering, render
+from .render import KERNEL_NAME, Launch, Rendering, render, render_together
 from .scheduling import FusedNorm, PlannedGroup
 from .signature import KernelEnvironment
+
+_MAX_FINISHED_TOGETHER = 16  # each brings its own pointers; this keeps the arguments under OpenCL's minimum of 1 KB
+
+
+@dataclass(frozen=True)
+class _Unfinished:
+    planned: PlannedGroup
+    launch: Launch
+    partials: WorkspaceArg
 
 
 def emit(scheduling: TritonScheduling, node: FusedNorm) -> None:
@@ -53,26 +66,51 @@ def emit(scheduling: TritonScheduling, node: FusedNorm) -> None:
     renamed |= {name: workspace.outer_name for name, workspace in workspaces.items()}
     for workspace in workspaces.values():
         wrapper.generate_workspace_allocation(workspace)
-    for launch in rendering.launches:
-        _call(scheduling, planned, launch, renamed)
+    launches = [_renamed(launch, renamed) for launch in rendering.launches]
+    if node.batch:
+        node.batch.unfinished.append(_Unfinished(planned, launches.pop(), workspaces.pop("partials")))
+    for launch in launches:
+        _call(scheduling, planned, launch)
     for workspace in workspaces.values():
         wrapper.generate_workspace_deallocation(workspace)
+    if node.batch and node is node.batch.last:
+        _finish_together(scheduling, environment, node.batch.unfinished)
     scheduling.free_buffers_in_scheduler()
-    counters["inductor_xpu_norm"]["templated"] += len(rendering.launches)
-    metrics.generated_kernel_count += len(rendering.launches)
     decisions.record(_decision(planned, environment, rendering))
 
 
-def _call(scheduling: TritonScheduling, planned: PlannedGroup, launch: Launch, renamed: dict[str, str]) -> None:
+def _renamed(launch: Launch, names: dict[str, str]) -> Launch:
+    arguments = (replace(each, value=names.get(each.value, each.value)) for each in launch.arguments)
+    return replace(launch, arguments=tuple(arguments))
+
+
+def _finish_together(scheduling: TritonScheduling, environment: KernelEnvironment, norms: list[_Unfinished]) -> None:
+    kinds = defaultdict(list)
+    for norm in norms:
+        sizes = tuple(each.value for each in norm.launch.arguments if not each.is_pointer)
+        kinds[norm.launch.source, norm.launch.programs, sizes].append(norm)
+    for alike in kinds.values():
+        planned, launches = alike[0].planned, [norm.launch for norm in alike]
+        # Equal shares, so that one kernel serves them all
+        slots = math.ceil(len(alike) / math.ceil(len(alike) / _MAX_FINISHED_TOGETHER))
+        if slots > 1:
+            shares = (launches[start : start + slots] for start in range(0, len(alike), slots))
+            launches = [render_together(planned.program, planned.plan, environment, each, slots) for each in shares]
+        for launch in launches:
+            _call(scheduling, planned, launch)
+    for norm in norms:
+        V.graph.wrapper_code.generate_workspace_deallocation(norm.partials)
+
+
+def _call(scheduling: TritonScheduling, planned: PlannedGroup, launch: Launch) -> None:
     wrapper = V.graph.wrapper_code
     name = _define(scheduling, planned, launch)
-    values, types = [], []
+    values, types = [argument.value for argument in launch.arguments], []
     for argument in launch.arguments:
-        values.append(renamed.get(argument.value, argument.value))
         if not isinstance(argument.value, str):
             types.append(type(argument.value))
-        else:
-            types.append(torch.float32 if argument.name == argument.value else V.graph.get_dtype(argument.value))
+        else:  # a workspace is no buffer of the graph
+            types.append(torch.float32 if argument.type == "*fp32" else V.graph.get_dtype(argument.value))
     if launch.programs is not None:
         grid = [sympy.S(launch.programs), sympy.S.One, sympy.S.One]
         values += grid
@@ -87,6 +125,8 @@ def _call(scheduling: TritonScheduling, planned: PlannedGroup, launch: Launch, r
         triton_meta=launch.triton_meta,
         inductor_meta=launch.inductor_meta | {"kernel_name": name},
     )
+    counters["inductor_xpu_norm"]["templated"] += 1
+    metrics.generated_kernel_count += 1
 
 
 def _define(scheduling: TritonScheduling, planned: PlannedGroup, launch: Launch) -> str:
@@ -111,7 +151,7 @@ def _decision(planned: PlannedGroup, environment: KernelEnvironment, rendering: 
     program, hint = planned.program, V.graph.sizevars.optimization_hint
     origins = sorted({origin for node in planned.group.nodes for origin in node.node.get_origins()})
     spellings = (origin.meta.get("original_aten", origin.target) for origin in origins if origin.op == "call_function")
-    buffers = {each.name: V.graph.try_get_buffer(each.value) for each in program.arguments if each.type[0] == "*"}
+    buffers = {each.name: V.graph.try_get_buffer(each.value) for each in program.arguments if each.is_pointer}
     sizes = [
         program.rows_size,
         program.width_size,

@@ -30,10 +30,17 @@ def hints_for(norms: list[Found]) -> list[tuple[Node, str, Any]]:
     """Each hint is a node, a key of its metadata and the value."""
     outputs = {node for found in norms for node in found.scaled}
     hints: list[tuple[Node, str, Any]] = []
+    unstored: set[Node] = set()
     for found in norms:
-        if stream := _residual_stream(found, outputs):
+        stream = _residual_stream(found, outputs)
+        if stream and _is_trained(found):
+            # The partitioner would save the normalized copy, or the terms of the sum.
             hints.append((stream, _SAVE, CheckpointPolicy.MUST_SAVE))
             hints += ((copy, _SAVE, CheckpointPolicy.MUST_RECOMPUTE) for copy in _normalized_copies(found))
+        elif stream and unstored.intersection(stream.all_input_nodes) and _has_contiguous_rows(stream):
+            hints.append((stream, _MATERIALIZE, True))  # storing every other sum moves the fewest bytes
+        elif stream:
+            unstored.add(stream)
         hints += ((table, _MATERIALIZE, True) for table in _rotary_tables(found))
         if found.norm.dims == (found.value.dim() - 1,):
             hints += ((node, BY_ROWS, True) for node in (found.data, *found.scaled))
@@ -61,19 +68,14 @@ def _reachable(start: Node, depth: int, upstream: bool) -> Iterator[Node]:
 
 
 def _residual_stream(found: Found, norm_outputs: set[Node]) -> Node | None:
-    """The sum that feeds the norm, if the backward should save that.
-
-    Left alone, the partitioner saves the normalized copy, or the terms of the sum. Then the forward writes
-    both the sum and the copy, and each direction adds up a growing chain of earlier branches again.
-    """
+    """The sum that feeds the norm. Left alone, each norm adds up a growing chain of earlier branches again."""
     stream = found.data
     while stream.target is aten.permute.default:
         stream = uncast(stream.args[0])
-    is_training = any(user.meta.get("partitioner_tag") == "is_backward" for user in _reachable_users(found))
     is_users_choice = (
         _SAVE in stream.meta or _SAVE in found.root.meta or torch._functorch.config.activation_memory_budget < 1
     )
-    if stream.target is not aten.add.Tensor or not is_training or is_users_choice:
+    if stream.target is not aten.add.Tensor or is_users_choice:
         return None
     terms = [each for each in stream.all_input_nodes if isinstance(each.meta.get("val"), torch.Tensor)]
     if len(terms) < 2 or not all(
@@ -91,9 +93,13 @@ def _normalized_copies(found: Found) -> list[Node]:
     return [*found.scaled, *(node for node in operands if node.target is aten.sub.Tensor)]
 
 
-def _reachable_users(found: Found) -> Iterator[Node]:
-    for node in (found.root, *_reachable(found.root, 3, upstream=False)):
-        yield from node.users
+def _is_trained(found: Found) -> bool:
+    nearby = (found.root, *_reachable(found.root, 3, upstream=False))
+    return any(user.meta.get("partitioner_tag") == "is_backward" for node in nearby for user in node.users)
+
+
+def _has_contiguous_rows(node: Node) -> bool:
+    return statically_known_true(node.meta["val"].stride(-1) == 1)
 
 
 def _rotary_tables(found: Found) -> Iterator[Node]:
@@ -118,9 +124,8 @@ def lay_out_saved_rows(graph: GraphLowering) -> None:
     Inductor gives a saved tensor eager's strides, or channels-last ones whatever its dimensions mean. After a
     patch embedding, that transposes the whole residual stream. The backward is told the strides chosen here.
     """
-    if (
-        not config.keep_output_stride or graph.is_backward or graph.is_inference or type(graph) is not GraphLowering
-    ):  # not in subgraphs
+    is_subgraph = type(graph) is not GraphLowering
+    if not config.keep_output_stride or graph.is_backward or graph.is_inference or is_subgraph:
         return
     output = graph.module.graph.output_node()
     by_rows = {norm.shape for _, norm in tags(graph.module.graph) if norm.dims == (len(norm.shape) - 1,)}

@@ -19,6 +19,7 @@ from torch._inductor.virtualized import V
 
 from .. import config
 from . import identity, patterns, profiles
+from .batches import form_batches
 from .emit import emit
 from .hints import lay_out_saved_rows
 from .matching import match_norms
@@ -42,6 +43,7 @@ def install() -> None:
         (GraphLowering, "run", ("self",), _lay_out_before),
         (ir.Reduction, "num_splits", ("device",), _keep_rows_whole),
         (Scheduler, "fuse_nodes", ("self", "nodes"), _group_before),
+        (Scheduler, "_codegen", ("self", "nodes"), _batch_before),
         (TritonScheduling, "codegen_mix_order_reduction", ("self", "node"), _emit_ours),
         (compile_fx, "fx_codegen_and_compile", ("gm",), _retry_with_stock),
         (codecache.FxGraphHashDetails, "__init__", ("self", "gm", "example_inputs"), _extend_cache_key),
@@ -101,6 +103,11 @@ def _keep_rows_whole(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> An
 
 def _group_before(stock: Callable[..., Any], scheduler: Scheduler, nodes: list[Any]) -> Any:
     return stock(scheduler, form_row_groups(scheduler, nodes))
+
+
+def _batch_before(stock: Callable[..., Any], scheduler: Scheduler, nodes: list[Any]) -> Any:
+    form_batches(scheduler, nodes)
+    return stock(scheduler, nodes)
 
 
 def _emit_ours(stock: Callable[..., Any], scheduling: TritonScheduling, node: Any) -> Any:

@@ -25,7 +25,7 @@ def reusable_inputs(node: FusedNorm) -> dict[str, str]:
         if not store.is_store or store.is_scatter or member.axes is not Axes.ELEMENT:
             continue
         output = scheduler.name_to_buf.get(store.buffer)
-        if store.buffer in planned.removed or store.buffer not in node.get_buffer_names() or not _is_plain(output):
+        if store.buffer in planned.removed or store.buffer not in node.get_buffer_names() or not is_plain(output):
             continue
         for name in dict.fromkeys(load.buffer for _, load in accesses if not load.is_store):
             source = scheduler.name_to_donated_buffer.get(name) or scheduler.name_to_buf.get(name)
@@ -41,7 +41,7 @@ def reusable_inputs(node: FusedNorm) -> dict[str, str]:
     return reused
 
 
-def _is_plain(buffer: SchedulerBuffer) -> bool:
+def is_plain(buffer: SchedulerBuffer) -> bool:
     """An allocation of its own, which is no view of another and mutates none."""
     return (
         type(buffer.node.get_output_spec()) in (ir.FixedLayout, ir.FlexibleLayout)
@@ -52,7 +52,7 @@ def _is_plain(buffer: SchedulerBuffer) -> bool:
 
 
 def _dies_in(node: FusedNorm, buffer: SchedulerBuffer) -> bool:
-    if buffer is None or not _is_plain(buffer) or not V.graph.wrapper_code.can_reuse(buffer):
+    if buffer is None or not is_plain(buffer) or not V.graph.wrapper_code.can_reuse(buffer):
         return False
     producer = buffer.defining_op
     if producer is not None and type(producer) not in (SchedulerNode, ExternKernelSchedulerNode):

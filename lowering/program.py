@@ -69,6 +69,10 @@ class Argument:
     aligned: bool  # divisible by 16
     value: Any  # a buffer's name, or a size
 
+    @property
+    def is_pointer(self) -> bool:
+        return self.type.startswith("*")
+
 
 @dataclass(frozen=True)
 class Segments:

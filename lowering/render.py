@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jinja2
@@ -79,13 +80,7 @@ def render(
     )
 
     def launch(template: str, programs: sympy.Expr | None, **context: Any) -> Launch:
-        body = _body(template, program, plan, **context)
-        is_finishing = template == "finish_sums"
-        options = compat.backend_options(environment.triton_meta["device"].type, plan, is_finishing)
-        label, configs = plan.strategy, plan.configs
-        if is_finishing and plan.sum_tile:
-            label, configs = template, (LaunchConfig(plan.sum_tile.rows, plan.sum_tile.num_warps),)
-        return _module(label, body, arguments, programs, configs, options, environment, overwritten)
+        return _launch(template, program, plan, environment, arguments, programs, overwritten, **context)
 
     if plan.sum_tile and plan.sum_stages == 1:
         launches = [launch("one_stage", workers + plan.sum_tile.blocks(int(program.width)))]
@@ -96,8 +91,22 @@ def render(
         launches = [launch(_TEMPLATES[plan.walk], workers * segments if plan.programs else None)]
     if plan.sum_tile and plan.sum_stages == 2:
         jobs = sum(segments if total.per_segment else 1 for total in program.sums)
-        launches.append(launch("finish_sums", jobs * CeilDiv(program.width_size, plan.sum_tile.columns)))
+        launches.append(launch("finish_sums", jobs * CeilDiv(program.width_size, plan.sum_tile.columns), pointers=()))
     return Rendering(tuple(launches), workspaces)
+
+
+def render_together(
+    program: RowProgram, plan: Plan, environment: KernelEnvironment, alike: Sequence[Launch], slots: int
+) -> Launch:
+    """One launch in place of up to `slots` finishing launches that differ only in their pointers."""
+    first = alike[0]
+    arguments = [*first.arguments, Argument("norms", "i32", False, sympy.Integer(len(alike)))]
+    for slot in range(1, slots):
+        own = alike[slot % len(alike)].arguments  # a spare slot is never read
+        arguments += (replace(each, name=f"{each.name}_{slot}") for each in own if each.is_pointer)
+    pointers = [each.name for each in first.arguments if each.is_pointer]
+    programs = sympy.Mul(first.programs, len(alike))
+    return _launch("finish_sums", program, plan, environment, arguments, programs, pointers=pointers, slots=slots)
 
 
 def _body(template: str, program: RowProgram, plan: Plan, **context: Any) -> str:
@@ -113,16 +122,21 @@ def _body(template: str, program: RowProgram, plan: Plan, **context: Any) -> str
     return "\n".join(line for line in text.splitlines() if line.strip())
 
 
-def _module(
-    label: str,
-    body: str,
-    offered: tuple[Argument, ...],
-    programs: sympy.Expr | None,
-    configs: tuple[LaunchConfig, ...],
-    backend_options: dict[str, Any],
+def _launch(
+    template: str,
+    program: RowProgram,
+    plan: Plan,
     environment: KernelEnvironment,
-    overwritten: frozenset[str],
+    offered: Sequence[Argument],
+    programs: sympy.Expr | None,
+    overwritten: frozenset[str] = frozenset(),
+    **context: Any,
 ) -> Launch:
+    body, is_finishing = _body(template, program, plan, **context), template == "finish_sums"
+    backend_options = compat.backend_options(environment.triton_meta["device"].type, plan, is_finishing)
+    label, configs = plan.strategy, plan.configs
+    if is_finishing and plan.sum_tile:
+        label, configs = template, (LaunchConfig(plan.sum_tile.rows, plan.sum_tile.num_warps),)
     words = set(re.findall(r"\w+", body))
     if programs is None:
         words.add("xnumel")  # Inductor's one-dimensional grid reads it

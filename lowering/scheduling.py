@@ -6,7 +6,8 @@ gets all of stock's scheduling, and stock fuses whatever our groups leave.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch._inductor import config as inductor_config
@@ -43,6 +44,12 @@ class PlannedGroup:
     plan: Plan
 
 
+@dataclass(frozen=True)
+class Batch:
+    last: FusedNorm
+    unfinished: list[Any] = field(default_factory=list)
+
+
 class FusedNorm(FusedMixOrderReductions):
     """A row group in the schedule.
 
@@ -53,6 +60,7 @@ class FusedNorm(FusedMixOrderReductions):
     def __init__(self, scheduler: Scheduler, planned: PlannedGroup) -> None:
         FusedSchedulerNode.__init__(self, scheduler, list(planned.group.nodes))
         self.planned = planned
+        self.batch: Batch | None = None  # the norms with which it shares finishing launches
         self.group = (planned.group.device, (planned.group.space.rows, planned.group.space.width))
 
     def can_fuse_with(self, other: BaseSchedulerNode) -> bool:

@@ -26,7 +26,7 @@ DTYPES = {
 
 def example_buffers(kernel: Templated, device: torch.device) -> dict[str, torch.Tensor]:
     """Data for each pointer argument. Integers are zero, which is a valid index."""
-    types = {argument.name: DTYPES[argument.type] for argument in kernel.program.arguments if argument.type[0] == "*"}
+    types = {argument.name: DTYPES[argument.type] for argument in kernel.program.arguments if argument.is_pointer}
     return {
         name: (torch.randn if dtype.is_floating_point else torch.zeros)(
             kernel.buffer_sizes[name], dtype=dtype, device=device

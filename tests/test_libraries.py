@@ -60,6 +60,7 @@ def test_library_class(path, shape, options, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("name", ["nn.functional.layer_norm", "nn.functional.rms_norm"])
+@torch._inductor.config.patch(unroll_reductions_threshold=2)  # most samples are too narrow for a reduction
 def test_opinfo_samples(name, dtype):
     from torch.testing._internal.common_methods_invocations import op_db
 
@@ -74,6 +75,6 @@ def test_opinfo_samples(name, dtype):
             templated=False,
             slack=8,
         )
-        assert outcome.kernels or outcome.declined or not sample.input.numel() or min(sample.args[0]) == 1
+        assert outcome.kernels or not sample.input.numel() or torch.Size(sample.args[0]).numel() == 1
         templated += bool(outcome.kernels)
-    assert templated or all(torch.Size(each.args[0]).numel() < 8 for each in info.sample_inputs(DEVICE, dtype))
+    assert templated >= 3

@@ -42,10 +42,10 @@ class Block(nn.Module):
         return x + gemma(down(F.gelu(up(gemma(x, first.weight)))), second.weight)
 
 
-def traffic(family, enabled):
+def traffic(family, enabled, training=True):
     """The bytes of full-size tensors that each direction's Triton kernels read and write, and the launches."""
     moved, stock = [0, 0], Scheduler._codegen
-    x = torch.zeros(64, WIDTH, WIDTH, requires_grad=True)
+    x = torch.zeros(64, WIDTH, WIDTH)
 
     def counting(scheduler, nodes):
         for node in (each for each in nodes if not each.is_extern()):
@@ -57,9 +57,9 @@ def traffic(family, enabled):
         return stock(scheduler, nodes)
 
     torch._dynamo.reset()
-    model = nn.Sequential(*(Block(family) for _ in range(3)))
+    model = nn.Sequential(*(Block(family) for _ in range(3 if training else 8)))
     with config.patch(enabled=enabled), mock.patch.object(Scheduler, "_codegen", counting):
-        sources, outcome = generate(model, x)
+        sources, outcome = generate(model.requires_grad_(training), x.requires_grad_(training))
     assert not enabled or (len(outcome.kernels) >= 6 and not outcome.declined)
     return sum(moved), sum(len(launches(source)) for source in sources)
 
@@ -68,6 +68,10 @@ def traffic(family, enabled):
 def test_no_more_bytes_and_no_more_launches_than_stock(family):
     (our_bytes, our_launches), (stock_bytes, stock_launches) = traffic(family, True), traffic(family, False)
     assert our_bytes <= stock_bytes and our_launches <= stock_launches
+
+
+def test_inference_does_not_add_up_the_residual_stream_again_and_again():
+    assert traffic("llama", True, training=False) < traffic("llama", False, training=False)
 
 
 @pytest.mark.slow

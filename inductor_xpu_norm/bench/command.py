@@ -16,7 +16,7 @@ def run(options: argparse.Namespace) -> int:
     if options.models is not None:
         names = models.select(options.models)
     else:
-        chosen = cases.select(options.cases or (["sweep", "untuned"] if options.sweep else []))
+        chosen = cases.select(options.cases or (["sweep"] if options.sweep else []))
         choices = dict.fromkeys(operators.available_peers(), ())
         peers = list(dict.fromkeys(parse_name(each, choices, "peer") for each in options.peers or choices))
     if options.plot and (options.sweep or options.models is not None):

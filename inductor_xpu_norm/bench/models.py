@@ -53,6 +53,7 @@ GROUPS = {
     "yardstick": (*TIMM_MODELS, "gpt2", "llama", "qwen3", "gemma3_text"),
     "untuned": ("mixer_s16_224", "bert", "olmo2", "dit"),
 }
+ROUNDS = 3  # stock and the plugin take turns, since the clock of a busy GPU drifts by a percent
 _VOCABULARY = 8192
 _TOLERANCE = 0.05  # on the relative L2 distance from stock, in half precision
 
@@ -126,7 +127,7 @@ class ModelJob:
             return output
 
         torch.manual_seed(1)
-        with config.patch(enabled=self.peer == "plugin"), decisions.recording() as made:
+        with config.patch(enabled=self.peer == "plugin"), decisions.uncached(), decisions.recording() as made:
             samples = [step(), *(each.grad for each in model.parameters() if each.grad is not None)]
         facts = {
             "compile_s": worker.compile_seconds,
@@ -136,11 +137,18 @@ class ModelJob:
             "left_to_stock": sum(not isinstance(each, decisions.Templated) and bool(each.declined) for each in made),
         }
         model.zero_grad()
-        weights = sum(each.nbytes for each in model.parameters())
-        return lambda: _measure(step, model, weights, worker.device) | facts
+        rounds: list[Result] = []
+
+        def best_so_far() -> Result:
+            rounds.append(_measure(step, worker.device))
+            model.zero_grad()
+            wall = {"wall_ms": min(each["wall_ms"] for each in rounds)}
+            return min(rounds, key=lambda each: each["gpu_ms"]) | wall | facts
+
+        return best_so_far
 
 
-def _measure(step: Callable[[], Any], model: nn.Module, weights: int, device: torch.device) -> Result:
+def _measure(step: Callable[[], Any], device: torch.device) -> Result:
     module = torch.get_device_module(device)
 
     def run(steps: int) -> float:
@@ -150,16 +158,14 @@ def _measure(step: Callable[[], Any], model: nn.Module, weights: int, device: to
         module.synchronize()
         return (time.perf_counter() - start) / steps
 
-    run(3)
-    model.zero_grad()
+    run(2)
     module.reset_peak_memory_stats()
-    others = module.memory_allocated() - weights  # this process may hold other models
-    wall = min(run(5) for _ in range(3))
-    peak = module.max_memory_allocated() - others
+    wall = run(5)
+    memory = module.memory_stats()
     with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, device.type.upper())]) as profile:
-        run(5)
+        run(3)
     kernels = {
-        event.key: (event.device_time_total / 5e3, event.count / 5)
+        event.key: (event.device_time_total / 3e3, event.count / 3)
         for event in profile.key_averages()
         if event.device_time_total
     }
@@ -167,7 +173,8 @@ def _measure(step: Callable[[], Any], model: nn.Module, weights: int, device: to
         "gpu_ms": sum(ms for ms, _ in kernels.values()),
         "wall_ms": wall * 1e3,
         "launches": round(sum(count for _, count in kernels.values())),
-        "peak_gib": peak / 2**30,
+        "peak_gib": memory["allocated_bytes.all.peak"] / 2**30,
+        "requested_gib": memory["requested_bytes.all.peak"] / 2**30,  # without the rounding of the allocator's blocks
         "kernels": kernels,
     }
 

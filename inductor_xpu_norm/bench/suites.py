@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,9 +54,12 @@ def operators(cases: Sequence[Case], peers: Sequence[str], method: str, workers:
 
 
 def model_steps(names: Sequence[str], modes: Sequence[str], workers: int) -> Report:
-    steps = [(name, mode) for mode in modes for name in names]
+    steps = [(name, mode) for name in names for mode in modes]
     jobs = [models.ModelJob(name, peer, mode == "training") for name, mode in steps for peer in ("stock", "plugin")]
-    results, rows = iter(run_jobs(jobs, workers)), []
+    # Each job gets a new process, beside its peer's, so both compile cold and under the same load.
+    size = max(2, workers // 2 * 2)
+    batches = (run_jobs(jobs[start : start + size], size, models.ROUNDS) for start in range(0, len(jobs), size))
+    results, rows = itertools.chain.from_iterable(batches), []
     for name, mode in steps:
         stock, plugin = next(results), next(results)
         models.compare(plugin, stock)

@@ -91,7 +91,7 @@ def _models(rows: list[Row]) -> Summary:
             continue
         speedup = stock["gpu_ms"] / plugin["gpu_ms"]
         cells = [f"{stock[key]:{spec}} / {plugin[key]:{spec}}" for key, spec in columns.items()]
-        left = f"{plugin['left_to_stock']} of {plugin['norms']}" if plugin["norms"] else "cached"
+        left = f"{plugin['left_to_stock']} of {plugin['norms']}"
         summary.rows.append([label, *cells, f"{speedup:.3f}x", left])
         if plugin["mismatch"]:
             summary.faults.append(f"{label}: results are {plugin['relative_error']:.1e} away from stock's")
@@ -103,6 +103,11 @@ def _models(rows: list[Row]) -> Summary:
             mean = geometric_mean(speedups)
             summary.notes.append(
                 f"training GPU time on {len(speedups)} {kind} models: {mean:.3f}x stock; target {target}x"
+            )
+    for key, what, target in (("peak_gib", "peak memory", 1), ("compile_s", "cold compile time", 1.05)):
+        if ratios := _ratios(rows, "plugin", "stock", key):
+            summary.notes.append(
+                f"{what}: {geometric_mean(ratios):.3f}x stock (worst {max(ratios):.3f}x); target {target}x"
             )
     return summary
 

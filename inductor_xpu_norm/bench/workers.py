@@ -21,6 +21,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..autoload import install
+from ..lowering import selfcheck
 from . import timing
 
 Result = dict[str, Any]
@@ -80,9 +81,12 @@ class Worker:
 
 def _start(lock_path: str) -> None:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    # A cache of its own, or a peer would find kernels that another has just built.
+    os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(lock_path))
     torch.set_num_threads(1)
     install()  # imports Inductor now, and not while holding the device
     Worker.current = Worker(lock_path)
+    selfcheck.is_trusted(Worker.current.device)  # once for a machine, so no part of a compilation's time
 
 
 def _prepare(number: int, job: Job) -> None:
@@ -94,7 +98,7 @@ def _prepare(number: int, job: Job) -> None:
 
 def _measure(number: int) -> Result:
     with _plain_errors(), Worker.current.on_device():
-        return Worker.current.prepared.pop(number)()
+        return Worker.current.prepared[number]()
 
 
 @contextlib.contextmanager
@@ -118,11 +122,13 @@ def _shut_down(pools: list[ProcessPoolExecutor]) -> None:
         threads.map(ProcessPoolExecutor.shutdown, pools)
 
 
-def run_jobs(jobs: Sequence[Job], workers: int) -> list[Result]:
-    """One result for each job. A job that fails, or takes its process down, gives `{"error": ...}`."""
+def run_jobs(jobs: Sequence[Job], workers: int, rounds: int = 1) -> list[Result]:
+    """Each job's result of the last round. A job that fails, or takes its process down, gives `{"error": ...}`."""
     results: dict[int, Result] = {}
     with contextlib.ExitStack() as stack:
-        lock_path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "device.lock")
+        lock_path = os.path.join(
+            stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "device.lock"
+        )
         progress = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
 
         pools: list[ProcessPoolExecutor] = []
@@ -149,7 +155,9 @@ def run_jobs(jobs: Sequence[Job], workers: int) -> list[Result]:
                     results[number] = {"error": str(error)}
                 idle.append(pool if error is None else new_pool())  # its device may be in a broken state
                 progress.advance(compiling)
-        for number in progress.track(sorted(owners), description="timing"):
+        for number in progress.track(sorted(owners) * rounds, description="timing"):
+            if "error" in results.get(number, ()):
+                continue
             try:
                 results[number] = owners[number].submit(_measure, number).result()
             except Exception as error:

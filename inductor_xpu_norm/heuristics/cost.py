@@ -57,9 +57,7 @@ def warp_spread(problem: Problem, plan: Plan, config: LaunchConfig) -> tuple[int
     return lanes, max(1, along // lanes)
 
 
-def microseconds(
-    profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig, costs: Costs = COSTS
-) -> float:
+def microseconds(profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> float:
     in_tile = elements_per_lane(plan, config)
     tensors = problem.loads + problem.stores
     lanes, warps = warp_spread(problem, plan, config)
@@ -77,37 +75,37 @@ def microseconds(
     shuffles = rows_per_lane * crossing * math.log2(lanes * warps)
     barriers = len(problem.row_reductions) * (warps > 1) + plan.tiles * is_transposing
     working = (
-        ops * costs.serial_op
-        + len(problem.row_reductions) * math.log2(lanes * warps) * costs.shuffle
-        + barriers * (costs.barrier + contending * costs.barrier_per_warp)
+        ops * COSTS.serial_op
+        + len(problem.row_reductions) * math.log2(lanes * warps) * COSTS.shuffle
+        + barriers * (COSTS.barrier + contending * COSTS.barrier_per_warp)
     )
-    step = max(costs.memory_latency, working) if plan.prefetch else costs.memory_latency + working
+    step = max(COSTS.memory_latency, working) if plan.prefetch else COSTS.memory_latency + working
 
     slots = profile.cores * programs_per_core(plan.registers, config)
     programs = plan.programs * problem.segments if plan.programs else steps
     in_turn = math.ceil(steps / programs) * max(1.0, programs / slots)
     latency_limit = in_turn * step
-    issue = ops * costs.issue + messages * costs.issue_memory + shuffles * costs.issue_shuffle
+    issue = ops * COSTS.issue + messages * COSTS.issue_memory + shuffles * COSTS.issue_shuffle
     issue_limit = steps / min(steps, programs, profile.cores) * config.num_warps * issue * plan.warp_size / 32
     run = min(config.rows if plan.strided else plan.tile_width, problem.width) * min(tensors, default=4)
     bytes_a_microsecond = profile.bandwidth_gbs * 1e3
-    memory_limit = problem.bytes * (1 + costs.short_run / run) / bytes_a_microsecond
+    memory_limit = problem.bytes * (1 + COSTS.short_run / run) / bytes_a_microsecond
 
     limits = (memory_limit, latency_limit, issue_limit)
-    total = costs.launch + sum(limit**costs.overlap for limit in limits) ** (1 / costs.overlap)
+    total = COSTS.launch + sum(limit**COSTS.overlap for limit in limits) ** (1 / COSTS.overlap)
     in_flight = min(programs, slots) * config.rows * problem.width * max(1, sum(problem.loads))
     total *= (
         1
-        + costs.crowding
-        * max(0, math.log2(in_flight / (2 * bytes_a_microsecond * costs.memory_latency)))
+        + COSTS.crowding
+        * max(0, math.log2(in_flight / (2 * bytes_a_microsecond * COSTS.memory_latency)))
         * bool(plan.programs)
-        + costs.far_from_4_warps * abs(math.log2(contending / 4 or 1))
-        + costs.long_program * max(0, math.log2(in_tile * plan.tiles / 24)) * (not plan.prefetch)
-        + costs.weights_for_each_row * weights / (plan.tiles * in_tile)
-        + costs.padding * (plan.tiles * plan.tile_width / problem.width - 1) * (not plan.prefetch)
-        + (costs.late_weights + is_transposing * plan.prefetch) * (not plan.hoist)
+        + COSTS.far_from_4_warps * abs(math.log2(contending / 4 or 1))
+        + COSTS.long_program * max(0, math.log2(in_tile * plan.tiles / 24)) * (not plan.prefetch)
+        + COSTS.weights_for_each_row * weights / (plan.tiles * in_tile)
+        + COSTS.padding * (plan.tiles * plan.tile_width / problem.width - 1) * (not plan.prefetch)
+        + (COSTS.late_weights + is_transposing * plan.prefetch) * (not plan.hoist)
     )
     if plan.sum_stages == 2:
-        partials = programs * problem.width * problem.column_sums * 4
-        total += costs.finish + costs.partial_bytes * partials / bytes_a_microsecond
+        partials = problem.partial_bytes(programs // problem.segments)
+        total += COSTS.finish + COSTS.partial_bytes * partials / bytes_a_microsecond
     return total

@@ -23,7 +23,8 @@ def plan(profile: DeviceProfile, problem: Problem, shortlist: int | None = None)
     """The best plan, with up to `shortlist` configs; by default as many as the profile asks for."""
     best = candidates(profile, problem)[0]
     problem = _as_planned(profile, problem)
-    configs = (*best.configs, *_runners_up(profile, problem, best))[: shortlist or profile.shortlist]
+    others = (shortlist or profile.shortlist) - 1
+    configs = (*best.configs, *(_runners_up(profile, problem, best)[:others] if others else ()))
     return replace(best, configs=configs, reasons=_reasons(profile, problem, best))
 
 

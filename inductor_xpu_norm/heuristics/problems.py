@@ -42,6 +42,10 @@ class Problem:
     def bytes(self) -> int:
         return self.rows * self.width * self.element_bytes
 
+    def partial_bytes(self, programs: int) -> int:
+        """The fp32 partials of its column sums, with `programs` for each segment."""
+        return programs * self.segments * self.width * self.column_sums * 4
+
     @classmethod
     def forward(cls, op: str, rows: int, width: int, itemsize: int) -> Problem:
         """A plain "layer_norm" with weight and bias, or "rms_norm" with a weight."""

@@ -18,7 +18,7 @@ def report(**plugin):
 def test_the_default_cases_are_the_yardstick():
     groups = [case.group for case in cases.select([])]
     assert (groups.count("plain"), groups.count("hard"), len(groups)) == (21, 6, 28)
-    assert len(cases.select(["sweep", "untuned"])) == 20
+    assert len(cases.select(["sweep"])) == 20
 
 
 @pytest.mark.parametrize(

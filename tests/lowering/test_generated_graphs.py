@@ -56,6 +56,7 @@ NEIGHBOURS = {
     "in_place": in_place,
     "square_transpose": square_transpose,
 }
+_GRAPHS, _BATCH = (2000, 100) if DEVICE == "cpu" else (320, 20)
 SHAPES = [(2, 3, 8), (1, 1, 40), (3, 5, 17), (2, 12, 24), (2, 33, 48), (4, 8, 32), (1, 37, 130), (3, 3, 9)]
 
 
@@ -124,11 +125,9 @@ def test_generated_graphs(start):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "start", range(100, 100 + int(os.environ.get("GRAPHS", 2000 if DEVICE == "cpu" else 300)) // 20)
-)
+@pytest.mark.parametrize("start", range(100, 100 + int(os.environ.get("GRAPHS", _GRAPHS)) // _BATCH))
 def test_many_generated_graphs(start):
-    explore(20, start)
+    explore(_BATCH, start)
 
 
 def graph_of(*program, shape=(4, 8, 32), walk=None):

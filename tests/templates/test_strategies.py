@@ -12,7 +12,7 @@ from inductor_xpu_norm.bench.cases import KINDS, Case
 @pytest.mark.parametrize("walk", WALKS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_walk_of_each_benchmark_kind(kind, walk):
-    case = Case(kind, (3, 70, 3, 5) if kind == "ln_nchw" else (3, 9, 70), "fp32")
+    case = Case(kind, {"ln_nchw": (3, 70, 3, 5), "ln_windows": (1, 2, 14, 70)}.get(kind, (3, 9, 70)), "fp32")
     with forced(walk):
         outcome = check(case.function, *case.inputs(randn(1).device))
     assert {kernel.plan.walk.value for kernel in outcome.kernels} == {"resident" if walk == "one_stage" else walk}

@@ -40,10 +40,11 @@ _QUICK = [
     "ln 4096x65536 fp32",
     "ln 8x1000",
 ]
-_SUITES = {"quick": _QUICK, "full": ["plain", "hard", "tiny", "ln 16x65536", *_WIDTH_CASES]}
+_SUITES = {"quick": _QUICK, "full": ["plain", "hard", "neighbours", "tiny", "ln 16x65536", *_WIDTH_CASES]}
 # Small enough for the CPU: two stages, one stage, rows across warps, segments, and strided, split and looped rows
 _RUNS = ["ln 300x96 fp32", "rms 9x1000 fp16", "ln 270x1536 fp32", "ln 301x384 bf16", "adaln 2x45x160 fp32"]
 _RUNS += ["ln_nchw 2x40x5x8 fp32", "ln 9x40000 fp32", "ln 33x70001 fp32", "rms 260x40000 fp16"]
+_RUNS += ["ln_windows 2x14x14x40 fp32", "ln_many 300x96 fp32"]
 _TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1.6e-2}
 
 
@@ -67,9 +68,10 @@ def _faults(
     case: Case, profile: DeviceProfile, direction: str, kernel: intel.Kernel, built: intel.Resources
 ) -> list[str]:
     width = case.shape[1 if case.kind == "ln_nchw" else -1]
-    is_plain = case.group != "hard" and "finish" not in kernel.name
+    is_hard = case.group in ("hard", "neighbours")
+    is_plain = not is_hard and "finish" not in kernel.name
     checks = {
-        "spills": built.spill_bytes and (case.group != "hard" or profile.architecture != "dg2"),
+        "spills": built.spill_bytes and not (is_hard and profile.architecture == "dg2"),
         "has the wrong sub-group size": built.simd != kernel.warp_size,
         "has the wrong register file": built.registers != (256 if kernel.large_grf else 128),
         "needs too much shared memory": built.shared_bytes > profile.shared_bytes,
@@ -136,17 +138,17 @@ def _run_all(names: list[str], pool: Executor) -> list[str]:
                 capture.launching_with(capture.on_the_cpu_runtime(pool, sizes_seen)),
                 decisions.recording() as made,
             ):
-                (result,) = outputs(compiled_copy(case, backend=backend), inputs)
-                gradient = torch.randn_like(result)
-                ours = [result, *torch.autograd.grad(result, inputs, gradient)]
+                ours = outputs(compiled_copy(case, backend=backend), inputs)
+                gradients = [torch.randn_like(each) for each in ours]
+                ours += torch.autograd.grad(ours, inputs, gradients)
             wide = [each.detach().double().requires_grad_() for each in inputs]
-            exact = [case.function(*wide)]
-            exact += torch.autograd.grad(exact, wide, gradient.double())
+            exact = outputs(case.function, wide)
+            exact += torch.autograd.grad(exact, wide, [each.double() for each in gradients])
             errors = [(got - want).abs().max() / want.abs().max() for got, want in zip(ours, exact, strict=True)]
             error = torch.stack(errors).max().item()
             strategies = [each.plan.strategy for each in made if isinstance(each, decisions.Templated)]
-            rows.append([case.name, str(warp_size), ", ".join(strategies), f"{error:.1e}"])
-            if not error <= _TOLERANCES[case.dtype] or sizes_seen != {warp_size} or len(strategies) != 2:
+            rows.append([case.name, str(warp_size), ", ".join(dict.fromkeys(strategies)), f"{error:.1e}"])
+            if not error <= _TOLERANCES[case.dtype] or sizes_seen != {warp_size} or len(strategies) < 2:
                 faults.append(f"{case.name} at sub-group size {warp_size}: error {error:.1e}, sizes {sizes_seen}")
     print_table(["SPIR-V on the CPU", "sub-group", "strategies", "error against float64"], rows)
     return faults

@@ -51,7 +51,6 @@ class Resources:
     registers: int
     threads_per_engine: int
     simd: int
-    barriers: int
     loop_barriers: int  # in one step of the outermost loop
     shared_bytes: int
     load_bytes: int  # for each lane, in the messages that carry the most data
@@ -135,7 +134,6 @@ def resources(kernel: Kernel, architecture: str) -> Resources:
         registers=field("grf_count"),
         threads_per_engine=field("eu_thread_count"),
         simd=field("simd_size"),
-        barriers=assembly.count("signal barrier"),
         loop_barriers=_loop_barriers(compiled.asm["llir"]),
         shared_bytes=compiled.metadata.shared,
         load_bytes=max(traffic, key=lambda size: (traffic[size], size), default=0),
