@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from torch._inductor import memory
 from torch._inductor.scheduler import BaseSchedulerNode, OutputNode, Scheduler
-from torch._inductor.virtualized import V
-from torch.utils._ordered_set import OrderedSet
 
 from . import compat
 from .inplace import is_plain
 from .members import Role
+from .peaks import bytes_in_use
 from .program import Axes
 from .scheduling import Batch, FusedNorm
 
@@ -26,8 +24,7 @@ def _runs(scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> list[list[Fus
     candidates = [node for node in nodes if isinstance(node, FusedNorm) and _can_wait(node)]
     if len(candidates) < 2:
         return []
-    inputs = memory.get_freeable_input_buf(scheduler.nodes, OrderedSet(V.graph.graph_inputs))
-    peak, in_use = memory.estimate_peak_memory(scheduler.nodes, inputs, OrderedSet(V.graph.get_output_names()))
+    peak = max(in_use := bytes_in_use(scheduler))
     step = {node: position for position, node in enumerate(scheduler.nodes)}
     runs, waiting = [candidates[:1]], 0
     for node in candidates[1:]:

@@ -13,12 +13,13 @@ from typing import Any
 import torch
 from torch._inductor import codecache, ir
 from torch._inductor.codegen.triton import TritonScheduling
+from torch._inductor.codegen.wrapper import EfficientPeakEstimate
 from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
 from .. import config
-from . import identity, patterns, profiles
+from . import identity, patterns, peaks, profiles
 from .batches import form_batches
 from .emit import emit
 from .hints import lay_out_saved_rows
@@ -45,6 +46,7 @@ def install() -> None:
         (Scheduler, "fuse_nodes", ("self", "nodes"), _group_before),
         (Scheduler, "_codegen", ("self", "nodes"), _batch_before),
         (TritonScheduling, "codegen_mix_order_reduction", ("self", "node"), _emit_ours),
+        (EfficientPeakEstimate, "__init__", ("self",), _tighten_after),
         (compile_fx, "fx_codegen_and_compile", ("gm",), _retry_with_stock),
         (codecache.FxGraphHashDetails, "__init__", ("self", "gm", "example_inputs"), _extend_cache_key),
     ]
@@ -112,6 +114,11 @@ def _batch_before(stock: Callable[..., Any], scheduler: Scheduler, nodes: list[A
 
 def _emit_ours(stock: Callable[..., Any], scheduling: TritonScheduling, node: Any) -> Any:
     return emit(scheduling, node) if isinstance(node, FusedNorm) else stock(scheduling, node)
+
+
+def _tighten_after(stock: Callable[..., Any], estimate: EfficientPeakEstimate) -> None:
+    stock(estimate)
+    peaks.tighten(estimate)
 
 
 def _retry_with_stock(stock: Callable[..., Any], gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,8 @@
 """Small models of the yardstick's families, written out so that CI needs no model library."""
 
+import ast
+import math
+import re
 import time
 from unittest import mock
 
@@ -68,6 +71,35 @@ def traffic(family, enabled, training=True):
 def test_no_more_bytes_and_no_more_launches_than_stock(family):
     (our_bytes, our_launches), (stock_bytes, stock_launches) = traffic(family, True), traffic(family, False)
     assert our_bytes <= stock_bytes and our_launches <= stock_launches
+
+
+def peak_bytes(source):
+    """The most that a graph has allocated at once, beside its inputs."""
+    live, peak = {}, 0
+    for line in source[source.index("def call(") :].splitlines():
+        if allocation := re.match(r" *(\w+) = empty_strided_\w+\((\(.*?\)),", line):
+            live[allocation[1]] = 4 * math.prod(ast.literal_eval(allocation[2]))
+        elif reuse := re.match(r" *(\w+) = .*; del (\w+)  # reuse", line):
+            live[reuse[1]] = live.pop(reuse[2], 0)
+        elif release := re.fullmatch(r" *del (\w+)", line):
+            live.pop(release[1], None)
+        peak = max(peak, sum(live.values()))
+    return peak
+
+
+def test_no_dead_buffer_is_kept_through_the_peak():
+    def function(x, w, m):
+        x = F.gelu(llama(x, w) @ m[:, :256]) @ m[:, :256].t()  # in place, which Inductor's estimate counts twice
+        for hidden in (128, 320, 128):
+            x = x @ m[:, :hidden] @ m[:, :hidden].t()
+        return x
+
+    def peak(enabled):
+        torch._dynamo.reset()
+        with config.patch(enabled=enabled):
+            return peak_bytes(generate(function, *map(torch.zeros, ((1024, 64), (64,), (64, 320))))[0][0])
+
+    assert peak(True) == 4 * 1024 * (320 + 64) < peak(False)
 
 
 def test_inference_does_not_add_up_the_residual_stream_again_and_again():

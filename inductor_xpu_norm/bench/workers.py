@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from typing import Any, Protocol
@@ -84,6 +85,7 @@ def _start(lock_path: str) -> None:
     # A cache of its own, or a peer would find kernels that another has just built.
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(lock_path))
     torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", ".*(TensorFloat32 tensor cores|Profiler clears events)")  # from every worker
     install()  # imports Inductor now, and not while holding the device
     Worker.current = Worker(lock_path)
     selfcheck.is_trusted(Worker.current.device)  # once for a machine, so no part of a compilation's time
