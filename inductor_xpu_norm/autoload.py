@@ -10,13 +10,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_INDUCTOR = "torch._inductor.compile_fx"
+# The module that the first `torch.compile` imports. Named here, since `import torch` must not need `lowering`.
+INDUCTOR = "torch._inductor.compile_fx"
 
 
 def install() -> bool:
     """Hook into Inductor now, and say whether the hooks are live. Calling it again changes nothing."""
     try:
-        importlib.import_module(_INDUCTOR)
+        importlib.import_module(INDUCTOR)
         from .lowering import hooks
 
         hooks.install()
@@ -47,7 +48,7 @@ class _InstallAfterInductor:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != _INDUCTOR or self._delegating:
+        if name != INDUCTOR or self._delegating:
             return None
         self._delegating = True
         try:
@@ -66,7 +67,7 @@ class _InstallAfterInductor:
 
 def arm() -> None:
     """Arrange for `install` to run once Inductor has been imported."""
-    if _INDUCTOR in sys.modules:
+    if INDUCTOR in sys.modules:
         install()
     elif not any(isinstance(finder, _InstallAfterInductor) for finder in sys.meta_path):
         sys.meta_path.insert(0, _InstallAfterInductor())

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .heuristics import profile_named
+from .lowering.profiles import gpus
 
 _WIDTH, _HEADS, _VOCABULARY, _STEPS = 96, 3, 32, 3
 _TOLERANCE = 1e-3
@@ -44,7 +45,7 @@ def _train(model: nn.Module, forward: Callable[[Tensor], Tensor], tokens: Tensor
 
 
 def run(options: argparse.Namespace) -> int:
-    gpu = next((kind for kind in ("xpu", "cuda") if getattr(torch, kind).is_available()), None)
+    gpu = next(iter(gpus()), None)
     profile = profile_named(options.device or "max-1550") if options.device or not gpu else None
     if profile:
         if not all(map(importlib.util.find_spec, ("triton", "numpy"))):

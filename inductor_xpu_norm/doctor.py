@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from . import __version__, config
+from .autoload import INDUCTOR
 
 _OLDEST, _NEWEST = (2, 11), (2, 16)
 _INTEL_TRITONS = ("triton-xpu", "pytorch-triton-xpu")
@@ -51,7 +52,7 @@ def run(_: argparse.Namespace) -> int:
     print(", ".join(f"{name} {version}" for name, version in versions.items()))
     faults = list(installation_faults(versions, os.environ, torch.version.xpu is not None))
 
-    importlib.import_module("torch._inductor.compile_fx")  # as the first torch.compile does
+    importlib.import_module(INDUCTOR)
     hooks = sys.modules.get(f"{__package__}.lowering.hooks")
     is_live = hooks is not None and hooks.is_installed()
     print(f"hook: {'live' if is_live else 'not live'}")
@@ -67,14 +68,11 @@ def run(_: argparse.Namespace) -> int:
 def _check_devices() -> Iterator[str]:
     from .lowering import profiles, selfcheck
 
-    devices = [torch.device(kind, i) for kind in ("xpu", "cuda") for i in range(getattr(torch, kind).device_count())]
-    if not (devices := list(filter(profiles.is_supported, devices))):
+    if not (devices := profiles.gpus()):
         print("devices: no Intel or NVIDIA GPU. `plan`, `demo` and `explain(..., device=...)` work without one.")
     for device in devices:
-        properties, profile = (
-            torch.get_device_module(device).get_device_properties(device),
-            profiles.profile_of(device),
-        )
+        properties = torch.get_device_module(device).get_device_properties(device)
+        profile = profiles.profile_of(device)
         driver = getattr(properties, "driver_version", f"for CUDA {torch.version.cuda}")
         print(f"{device}: {properties.name}, driver {driver}; profile {profile.name}, {profile.cores} cores")
         print(f"{device}: self-check, about a minute ... ", end="", flush=True)

@@ -46,7 +46,6 @@ def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Probl
         column_sums=len(program.sums),
         sums_need_row_pass=any(op.code is None for op in summed) or not program.may_store_early,
         segments=max(1, hint(group.segment.length)) if group.segment else 1,
-        sums_cross_segments=bool(group.segment) and not all(total.per_segment for total in program.sums),
         dynamic_rows=not isinstance(space.rows, sympy.Integer),
         dynamic_width=not isinstance(space.width, sympy.Integer),
     )

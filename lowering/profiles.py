@@ -38,6 +38,12 @@ def is_supported(device: torch.device) -> bool:
     return device.type == "xpu" or (device.type == "cuda" and not torch.version.hip)
 
 
+def gpus() -> list[torch.device]:
+    """This machine's supported devices, Intel's first."""
+    devices = (torch.device(kind, i) for kind in ("xpu", "cuda") for i in range(getattr(torch, kind).device_count()))
+    return list(filter(is_supported, devices))
+
+
 def profile_of(device: torch.device) -> DeviceProfile:
     return _offline.get() or _queried(device)
 

@@ -90,8 +90,12 @@ def render(
     else:
         launches = [launch(_TEMPLATES[plan.walk], workers * segments if plan.programs else None)]
     if plan.sum_tile and plan.sum_stages == 2:
-        jobs = sum(segments if total.per_segment else 1 for total in program.sums)
-        launches.append(launch("finish_sums", jobs * CeilDiv(program.width_size, plan.sum_tile.columns), pointers=()))
+        jobs = sum(
+            (segments if total.per_segment else 1)
+            * CeilDiv(program.width_size, plan.finishing_tile(total.per_segment).columns)
+            for total in program.sums
+        )
+        launches.append(launch("finish_sums", jobs, pointers=()))
     return Rendering(tuple(launches), workspaces)
 
 

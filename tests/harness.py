@@ -164,6 +164,7 @@ def forced(name, tile_width=32, programs=3):
             registers=heuristics.RegisterMode(255, 8),
             sum_stages=problem.column_sums and (1 if is_one_stage else 2),
             sum_tile=heuristics.SumTile(2, 16, 1) if problem.column_sums else None,
+            segment_tile=heuristics.SumTile(1, 32, 1),
             hoist=name == "resident",
             prefetch=name == "resident",
         )

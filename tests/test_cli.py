@@ -1,4 +1,7 @@
 import json
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -123,3 +126,11 @@ def test_doctor_names_the_fix(versions, environment, is_xpu_build, fix):
     (fault,) = doctor.installation_faults({"torch": "2.11.0+xpu"} | versions, environment, is_xpu_build)
     assert fix in fault
     assert not list(doctor.installation_faults({"torch": "2.16.0", "triton-xpu": "3.9.0"}, {}, True))
+
+
+def test_a_closed_pipe_is_no_traceback(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "inductor_xpu_norm", *PLAN]
+    assert not subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, cwd=tmp_path).stderr
+    os.close(writer)

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
+from ..lowering.profiles import gpus
+
 FOOTPRINT = 400e6  # bytes over which inputs rotate, so that they come from memory and not from the cache
 
 
 def gpu() -> torch.device:
-    for kind in ("xpu", "cuda"):
-        if getattr(torch, kind).is_available():
-            return torch.device(kind, 0)
-    raise ValueError("no XPU or CUDA device was found, and there is nothing to time without one")
+    if not (devices := gpus()):
+        raise ValueError("no XPU or CUDA device was found, and there is nothing to time without one")
+    return devices[0]
 
 
 def input_sets(moved_bytes: int) -> int:

@@ -134,9 +134,13 @@ def _with_grids(profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterat
     fewer = (profile.cores * each // problem.segments for each in (resident // 2, resident // 4))
     for programs in dict.fromkeys([full, *(each for each in fewer if draft.walk is Walk.RESIDENT)]):
         if 0 < programs <= full:
-            tile = rules.finishing_tile(profile, problem, programs, draft.warp_size)
+            whole, part = (
+                rules.finishing_tile(profile, problem, partials, draft.warp_size)
+                for partials in (programs * problem.segments, programs)
+            )
             on_a_core = math.ceil(programs * problem.segments * sharing / profile.cores)
-            yield replace(draft, programs=programs, sum_tile=tile, registers=_roomiest(profile, draft, on_a_core))
+            registers = _roomiest(profile, draft, on_a_core)
+            yield replace(draft, programs=programs, sum_tile=whole, segment_tile=part, registers=registers)
 
 
 def _roomiest(profile: DeviceProfile, draft: Plan, programs: int) -> RegisterMode:

@@ -56,6 +56,7 @@ class Plan:
     registers: RegisterMode
     sum_stages: int = 0  # 0 without column sums
     sum_tile: SumTile | None = None
+    segment_tile: SumTile | None = None  # in its place for the sums of one segment, which have fewer partials
     strided: bool = False  # lanes run along the rows
     vector: int | None = None  # a cap on the elements that a lane loads at once
     hoist: bool = False  # keep the weights in registers from step to step
@@ -69,6 +70,11 @@ class Plan:
             return f"{walk}_rows"
         stages = "one_stage" if self.sum_stages == 1 else "two_stage"
         return stages if walk == "resident" else f"{walk}_{stages}"
+
+    def finishing_tile(self, per_segment: bool) -> SumTile:
+        tile = (per_segment and self.segment_tile) or self.sum_tile
+        assert tile is not None
+        return tile
 
     def as_dict(self, rows: int) -> dict[str, Any]:
         """For JSON. `programs` counts those that take `rows` rows under the first config."""

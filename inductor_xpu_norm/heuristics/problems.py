@@ -19,7 +19,6 @@ class Problem:
     column_sums: int = 0  # dweight, dbias, the bias gradient of the layer before
     sums_need_row_pass: bool = False  # a column sum consumes dx, so it cannot run beside the rows
     segments: int = 1  # samples or heads whose column sums are kept apart
-    sums_cross_segments: bool = False  # some other column sum is over all of them
     transposed_bytes: int = 0  # the part of `element_bytes` that is contiguous from row to row
     dynamic_rows: bool = False  # `rows` is only the first size seen
     dynamic_width: bool = False

@@ -115,10 +115,10 @@ def has_few_rows(profile: DeviceProfile, rows: int, width: int) -> bool:
     return rows * 2 <= profile.cores and width >= 32768
 
 
-def finishing_tile(profile: DeviceProfile, problem: Problem, programs: int, warp_size: int) -> SumTile:
+def finishing_tile(profile: DeviceProfile, problem: Problem, partials: int, warp_size: int) -> SumTile:
     """Narrow tiles spread a narrow sum over many cores; tall ones have all of their loads in flight at once."""
-    lanes, rows = 128, programs * (problem.segments if problem.sums_cross_segments else 1)
+    lanes = 128
     per_lane = 32 if not profile.widens_early else register_modes(profile, warp_size)[0].per_lane // 16
     columns = 8 if problem.width <= 1024 else 16 if problem.width <= 4096 else 32
-    rows = min(next_power_of_2(rows), max(1, lanes * per_lane // columns))
+    rows = min(next_power_of_2(partials), max(1, lanes * per_lane // columns))
     return SumTile(rows, max(columns, min(4 * lanes // rows, next_power_of_2(problem.width))), lanes // warp_size)

@@ -96,7 +96,7 @@ def run(graph):
     shapes = [graph["shape"]] * 2 + [graph["shape"][-1:]] * 2
     inputs = [randn(*shape, dtype=graph["dtype"], grad=i not in graph["frozen"]) for i, shape in enumerate(shapes)]
     walk = graph["walk"] if not graph["dynamic"] else None
-    with forced(walk) if walk else contextlib.nullcontext():
+    with forced(walk, 32 if graph["shape"][-1] < 128 else 64) if walk else contextlib.nullcontext():
         return check(function, *inputs, templated=False, slack=6, dynamic=graph["dynamic"], profile="max-1550")
 
 

@@ -70,8 +70,11 @@ def test_every_template_compiles_for_sm_90(tmp_path):
         "ln_nchw 2x32x16x16",
         "ln 9x65536",
         "rms 100x70000",
+        "rms 600x24576",
+        "ln 70x23000",
+        "ln_nchw 2x9000x4x4",
     ]
-    built = python(SM_90, *names, "rms 600x24576", "ln 70x23000", cwd=tmp_path, TRITON_INTERPRET=None).stdout.split()
+    built = python(SM_90, *names, cwd=tmp_path, TRITON_INTERPRET=None).stdout.split()
     rows = {f"{walk}_rows" for walk in ("resident", "strided", "looped", "split")}
-    sums = {f"{walk}two_stage" for walk in ("", "strided_", "reread_", "split_")}
+    sums = {f"{walk}two_stage" for walk in ("", "strided_", "reread_", "split_", "looped_")}
     assert set(built) >= {*rows, *sums, "one_stage", "finish_sums"}
