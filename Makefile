@@ -4,7 +4,7 @@ VENV ?= .venv
 # A requirement such as 'torch==2.11.*' installs that release in $(VENV) instead.
 TORCH ?=
 XPU_CASES ?= full
-SANITIZED = each_walk or phases or as_chosen or symbolic or per_head
+SANITIZED = each_walk or phases or as_chosen or symbolic or per_head or share
 RELEASES = 2.11 2.12 2.13 2.14 2.15 2.16
 
 BIN = $(abspath $(VENV))/bin
@@ -34,7 +34,7 @@ fuzz: $(READY)
 sanitize: $(READY)
 	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 		compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=xpu_norm \
-		$(BIN)/pytest -q -n auto tests/templates/test_strategies.py -k "$(SANITIZED)" || exit; done
+		$(BIN)/pytest -q -n auto tests/templates/test_strategies.py tests/lowering/test_batches.py -k "$(SANITIZED)" || exit; done
 
 test-long: $(READY)
 	$(BIN)/python -m pip install -q timm transformers diffusers "torch==$$($(BIN)/python -c 'import torch; print(torch.__version__)')"
