@@ -4,7 +4,6 @@ VENV ?= .venv
 # A requirement such as 'torch==2.11.*' installs that release in $(VENV) instead.
 TORCH ?=
 XPU_CASES ?= full
-SANITIZED = each_walk or phases or as_chosen or symbolic or per_head or share
 RELEASES = 2.11 2.12 2.13 2.14 2.15 2.16
 
 BIN = $(abspath $(VENV))/bin
@@ -32,9 +31,9 @@ fuzz: $(READY)
 
 # Needs an NVIDIA GPU. Without torch's caching allocator, each tensor has bounds of its own.
 sanitize: $(READY)
-	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-		compute-sanitizer --tool $$tool --error-exitcode 1 --kernel-name kns=xpu_norm \
-		$(BIN)/pytest -q -n auto tests/templates/test_strategies.py tests/lowering/test_batches.py -k "$(SANITIZED)" || exit; done
+	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
+		--error-exitcode 1 --target-processes application-only --kernel-name kns=xpu_norm \
+		$(BIN)/python $(BIN)/pytest -q tests/templates/test_strategies.py tests/lowering/test_batches.py -m "not gpu" || exit; done
 
 test-long: $(READY)
 	$(BIN)/python -m pip install -q timm transformers diffusers "torch==$$($(BIN)/python -c 'import torch; print(torch.__version__)')"

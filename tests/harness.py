@@ -69,8 +69,11 @@ def copies(inputs, dtype=None, device=None):
     return [copy(each) for each in inputs]
 
 
-def assert_accurate(results, eager, exact, slack=1):
-    """Each result may be twice as far from float64 as eager is, plus a floor."""
+def assert_accurate(results, eager, exact, slack=1, scale=0):
+    """Each result may be twice as far from float64 as eager is, plus a floor.
+
+    The floor is relative to the result's largest value, or to `scale`, for terms that cancel to nothing.
+    """
     coarsest = max((FLOORS.get(each.dtype, 0) for each in eager if each is not None), default=0)
     for position, (got, plain, want) in enumerate(zip(results, eager, exact, strict=True)):
         if want is None:
@@ -83,7 +86,7 @@ def assert_accurate(results, eager, exact, slack=1):
         assert not (got.isfinite() & ~want.isfinite() & ~plain.isfinite()).any(), f"result {position} lost a NaN"
         if finite.any():
             error, eager_error = ((each - want)[finite].abs().max() for each in (got, plain))
-            allowed = 2 * eager_error + slack * coarsest * want[finite].abs().max()
+            allowed = 2 * eager_error + slack * coarsest * max(scale, want[finite].abs().max())
             assert error <= allowed, f"result {position}: error {error:.2e}, eager's {eager_error:.2e}"
 
 
@@ -108,20 +111,20 @@ class Compiled:
         return [each.declined for each in self.decisions if getattr(each, "declined", None)]
 
 
-def compare(compiled, function, inputs, gradient=None, slack=1):
+def compare(compiled, function, inputs, gradient=None, slack=1, scale=0):
     """Outputs, gradients and the inputs' final contents."""
     ours, plain, wide = copies(inputs), copies(inputs), copies(inputs, torch.float64, "cpu")
     results, eager = evaluate(compiled, ours, gradient), evaluate(function, plain, gradient)
     with InFloat64():
         exact = evaluate(function, wide, gradient)
     tensors = [[each for each in group if isinstance(each, torch.Tensor)] for group in (ours, plain, wide)]
-    assert_accurate(results + tensors[0], eager + tensors[1], exact + tensors[2], slack)
+    assert_accurate(results + tensors[0], eager + tensors[1], exact + tensors[2], slack, scale)
 
 
-def check(function, *inputs, templated=True, profile="h100", gradient=None, slack=1, **options):
+def check(function, *inputs, templated=True, profile="h100", gradient=None, slack=1, scale=0, **options):
     """Assert that the numbers are right and, unless told otherwise, that our templates made them."""
     with decisions.recording() as made:
-        compare(torch.compile(function, backend=backend(profile), **options), function, inputs, gradient, slack)
+        compare(torch.compile(function, backend=backend(profile), **options), function, inputs, gradient, slack, scale)
     outcome = Compiled(made)
     if templated:
         trains = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs[:1])

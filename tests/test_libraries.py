@@ -74,6 +74,7 @@ def test_opinfo_samples(name, dtype):
             *sample.args,
             templated=False,
             slack=8,
+            scale=1,  # the gradient of a row of one is zero
         )
         assert outcome.kernels or not sample.input.numel() or torch.Size(sample.args[0]).numel() == 1
         templated += bool(outcome.kernels)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, generate, launches, randn
+from harness import check, compare, generate, launches, randn
 from spellings import layer_norm, llama
 
 
@@ -56,3 +56,14 @@ def test_a_sum_that_another_kernel_reads_is_finished_at_once():
 def test_partials_do_not_wait_where_memory_is_at_its_peak(monkeypatch):
     monkeypatch.setattr("torch._inductor.memory.estimate_peak_memory", lambda nodes, *_: (1, [1] * (len(nodes) + 1)))
     assert len(finishing_launches(blocks, *operands(4))) == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("option", ["triton.cudagraphs", "cpp_wrapper"])
+def test_shared_launches_in_other_wrappers(option):
+    compiled = torch.compile(blocks)
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        with torch._inductor.config.patch({option: True}):
+            compare(compiled, blocks, operands(5), slack=4)
+    assert 10 < torch._dynamo.utils.counters["inductor_xpu_norm"]["templated"] < 15

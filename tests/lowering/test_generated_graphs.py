@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from traceback import format_exception
 from unittest import mock
 
 import pytest
@@ -12,7 +13,9 @@ from harness import DEVICE, WALKS, check, forced, randn
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from spellings import LAYER, RMS
+from torch._inductor.exc import InductorError
 
+from inductor_xpu_norm import config
 from inductor_xpu_norm.lowering import groups, ordering, render
 
 # Steps go by name, so that the graph which Hypothesis prints for a failure can be pasted into `run`.
@@ -97,7 +100,18 @@ def run(graph):
     inputs = [randn(*shape, dtype=graph["dtype"], grad=i not in graph["frozen"]) for i, shape in enumerate(shapes)]
     walk = graph["walk"] if not graph["dynamic"] else None
     with forced(walk, 32 if graph["shape"][-1] < 128 else 64) if walk else contextlib.nullcontext():
-        return check(function, *inputs, templated=False, slack=6, dynamic=graph["dynamic"], profile="max-1550")
+        return check(function, *inputs, templated=False, slack=6, scale=1, dynamic=graph["dynamic"], profile="max-1550")
+
+
+def run_past_triton_faults(graph):
+    """Triton 3.6 fails to build some of stock's own kernels. Under default settings, such a graph must still run."""
+    try:
+        return run(graph)
+    except InductorError as error:
+        if "PassManager::run failed" not in str(error) or "triton_xpu_norm" in "".join(format_exception(error)):
+            raise
+    with config.patch(strict=False), pytest.warns(match="stock Inductor compiles this graph"):
+        return run(graph)
 
 
 def explore(examples, start):
@@ -113,7 +127,7 @@ def explore(examples, start):
     )
     @given(graphs)
     def explore_one(graph):
-        kernels.append(len(run(graph).kernels))
+        kernels.append(len(run_past_triton_faults(graph).kernels))
 
     explore_one()
     assert sum(map(bool, kernels)) > len(kernels) / 2, "most graphs should run through our templates"
