@@ -69,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
 
     bench = command("bench", "Time the plugin beside its peers on this machine's GPU.")
     bench.add_argument(
-        "cases", nargs="*", help="cases, or groups: plain, hard, tiny, neighbours, untuned, untuned-hard, sweep"
+        "cases",
+        nargs="*",
+        help="cases, or groups: plain, hard, tiny, neighbours, symbolic, untuned, untuned-hard, sweep",
     )
     bench.add_argument("--peers", nargs="+", help="of copy, eager, liger, stock, max-autotune, plugin (default: all)")
     suite = bench.add_mutually_exclusive_group()
