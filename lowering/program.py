@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -109,6 +110,11 @@ class RowProgram:
                 if self.ops[name].code is not None:
                     pending += self.ops[name].inputs
         return [op for op in self.ops.values() if op.name in needed]
+
+    @property
+    def width_arguments(self) -> list[str]:
+        """The sizes that a symbolic width is computed from."""
+        return [each.name for each in self.arguments if re.search(rf"\b{each.name}\b", self.width)]
 
     @functools.cached_property
     def roots(self) -> list[str]:

@@ -88,7 +88,8 @@ def render(
         phases = range(len(program.phases) + 1)
         launches = [launch("split_rows", workers * segments * plan.tiles, phase=phase) for phase in phases]
     else:
-        launches = [launch(_TEMPLATES[plan.walk], workers * segments if plan.programs else None)]
+        template = "symbolic_width" if program.width_arguments else _TEMPLATES[plan.walk]
+        launches = [launch(template, workers * segments if plan.programs else None)]
     if plan.sum_tile and plan.sum_stages == 2:
         jobs = sum(
             (segments if total.per_segment else 1)

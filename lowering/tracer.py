@@ -97,7 +97,7 @@ class _Tracer(WrapperHandler):
         rows, width = self._space.rows, self._space.width
         return RowProgram(
             rows=str(rows) if rows.is_Integer else "xnumel",
-            width=str(width) if width.is_Integer else f"({self._print(width)})",
+            width=str(width) if width.is_Integer else f"({self._print(width)}).to({self._printer.index_dtype})",
             rows_size=rows,
             width_size=width,
             may_store_early=not self._printer.mutations,

@@ -169,9 +169,12 @@ def _rank(profile: DeviceProfile, problem: Problem, candidate: Plan, config: Lau
     if candidate.strided:
         return abs(math.log2(config.rows / 64)), abs(math.log2(lanes / 256)), vectors
     if problem.dynamic_width:
-        # Often narrow. Several rows a step share each update of the partials.
-        tile_width = min(rules.next_power_of_2(problem.width), 1024 if problem.column_sums else 4096)
-        return abs(math.log2(candidate.tile_width / tile_width)), abs(math.log2(lanes / 256)), vectors
+        # Often narrow, so few warps share a row. Several rows a step share each update of the partials.
+        tile_width = min(rules.next_power_of_2(problem.width), 1024 if problem.column_sums else 2048)
+        wanted = (tile_width, tile_width / 8, 4) if problem.column_sums else (tile_width, 128, 1024 / tile_width)
+        return tuple(
+            abs(math.log2(a / b)) for a, b in zip((candidate.tile_width, lanes, config.rows), wanted, strict=True)
+        )
     if candidate.walk is Walk.LOOPED:
         # The largest programs keep the fewest rows in flight, and so in the cache for the next pass.
         return candidate.registers.large_grf, padding > 1.2, -lanes, vectors, padding

@@ -72,7 +72,7 @@ def test_every_template_compiles_for_sm_90(tmp_path):
         "rms 100x70000",
         "rms 600x24576",
         "ln 70x23000",
-        "ln_nchw 2x9000x4x4",
+        "ln 600x768 dynwidth",
     ]
     built = python(SM_90, *names, cwd=tmp_path, TRITON_INTERPRET=None).stdout.split()
     rows = {f"{walk}_rows" for walk in ("resident", "strided", "looped", "split")}

@@ -3,10 +3,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import FLOATS, WALKS, check, forced, randn
+from harness import FLOATS, WALKS, Compiled, backend, check, compare, forced, randn
 from spellings import deberta, layer_norm, llama
 
 from inductor_xpu_norm.bench.cases import KINDS, Case
+from inductor_xpu_norm.lowering import decisions
 
 
 @pytest.mark.parametrize("walk", WALKS)
@@ -49,12 +50,15 @@ def test_very_wide_rows(shape, strategy):
     assert outcome.kernels[0].plan.walk.value == strategy
 
 
-def test_a_symbolic_width_loops():
+def test_one_kernel_serves_every_symbolic_width():
     def function(x, w, b):
         return F.layer_norm(x, w.shape, w, b)
 
-    outcome = check(function, randn(9, 70), randn(70), randn(70), dynamic=True)
-    assert outcome.strategies == ["looped_rows", "looped_two_stage"]
+    compiled = torch.compile(function, backend=backend(), dynamic=True)
+    with decisions.recording() as made:
+        for width in (72, 70, 12, 304, 301):  # aligned or not, in one tile or several
+            compare(compiled, function, (randn(9, width), randn(width), randn(width)))
+    assert Compiled(made).strategies == ["looped_rows", "looped_two_stage"]
 
 
 @pytest.mark.parametrize("walk", WALKS)

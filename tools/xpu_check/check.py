@@ -40,11 +40,11 @@ _QUICK = [
     "ln 4096x65536 fp32",
     "ln 8x1000",
 ]
-_SUITES = {"quick": _QUICK, "full": ["plain", "hard", "neighbours", "tiny", "ln 16x65536", *_WIDTH_CASES]}
+_SUITES = {"quick": _QUICK, "full": ["plain", "hard", "neighbours", "symbolic", "tiny", "ln 16x65536", *_WIDTH_CASES]}
 # Small enough for the CPU: two stages, one stage, rows across warps, segments, and strided, split and looped rows
 _RUNS = ["ln 300x96 fp32", "rms 9x1000 fp16", "ln 270x1536 fp32", "ln 301x384 bf16", "adaln 2x45x160 fp32"]
 _RUNS += ["ln_nchw 2x40x5x8 fp32", "ln 9x40000 fp32", "ln 33x70001 fp32", "rms 260x40000 fp16"]
-_RUNS += ["ln_windows 2x14x14x40 fp32", "ln_many 300x96 fp32"]
+_RUNS += ["ln_windows 2x14x14x40 fp32", "ln_many 300x96 fp32", "ln 40x72 fp32 dynwidth"]
 _TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1.6e-2}
 
 
@@ -68,7 +68,7 @@ def _faults(
     case: Case, profile: DeviceProfile, direction: str, kernel: intel.Kernel, built: intel.Resources
 ) -> list[str]:
     width = case.shape[1 if case.kind == "ln_nchw" else -1]
-    is_hard = case.group in ("hard", "neighbours")
+    is_hard = case.group in ("hard", "neighbours", "symbolic")
     is_plain = not is_hard and "finish" not in kernel.name
     checks = {
         "spills": built.spill_bytes and not (is_hard and profile.architecture == "dg2"),
