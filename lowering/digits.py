@@ -203,11 +203,18 @@ class RowSpace:
                 return self._merge_digits(divided[0])
             if divided and (wrapped := self.divmod(divided[0], arguments[2])):
                 return self._merge_digits(wrapped[1])
-            if divided:
-                shift, position = divided[0].as_coeff_Add()
-                if (rotated := self.rotate(position, shift, arguments[2])) is not None:
-                    return rotated
+            if isinstance(index, ModularIndexing) and (rolled := self._as_part_of_a_ring(*arguments)) is not None:
+                return rolled
         return self._merge_digits(index.func(*arguments))
+
+    def _as_part_of_a_ring(self, shifted: sympy.Expr, divisor: sympy.Expr, length: sympy.Expr) -> sympy.Expr | None:
+        """`shifted // divisor % length`, which wrapping at a multiple of `divisor * length` does not change."""
+        shift, position = shifted.as_coeff_Add()
+        period = sympy.Mul(*(digit.length for digit in self.digits(position)))
+        if shift == 0 or exact_quotient(period, divisor * length) is None:
+            return None
+        rolled = self.rotate(position, shift, period)
+        return None if rolled is None else self.normalize(ModularIndexing(rolled, divisor, length))
 
     def _merge_digits(self, index: sympy.Expr) -> sympy.Expr:
         """Join neighbouring digits whose coefficients line up, so that each index has one spelling."""
