@@ -37,8 +37,8 @@ def hints_for(norms: list[Found]) -> list[tuple[Node, str, Any]]:
             # The partitioner would save the normalized copy, or the terms of the sum.
             hints.append((stream, _SAVE, CheckpointPolicy.MUST_SAVE))
             hints += ((copy, _SAVE, CheckpointPolicy.MUST_RECOMPUTE) for copy in _normalized_copies(found))
-        elif stream and unstored.intersection(stream.all_input_nodes) and _has_contiguous_rows(stream):
-            hints.append((stream, _MATERIALIZE, True))  # storing every other sum moves the fewest bytes
+        elif stream and _is_worth_storing(stream, unstored):
+            hints.append((stream, _MATERIALIZE, True))
         elif stream:
             unstored.add(stream)
         hints += ((table, _MATERIALIZE, True) for table in _rotary_tables(found))
@@ -98,8 +98,18 @@ def _is_trained(found: Found) -> bool:
     return any(user.meta.get("partitioner_tag") == "is_backward" for node in nearby for user in node.users)
 
 
-def _has_contiguous_rows(node: Node) -> bool:
-    return statically_known_true(node.meta["val"].stride(-1) == 1)
+def _is_worth_storing(stream: Node, unstored: set[Node]) -> bool:
+    """Without a backward. The terms of a sum that is not stored stay allocated, and are read again.
+
+    That moves fewer bytes only where the branch is narrower than the stream, and only for every other sum.
+    """
+    value = stream.meta["val"]
+    if not statically_known_true(value.stride(-1) == 1):
+        return False
+    sources = (each for node in (stream, *_reachable(stream, 2, upstream=True)) for each in node.all_input_nodes)
+    terms = (each.meta.get("val") for each in sources)
+    is_branch_narrower = any(isinstance(each, torch.Tensor) and each.itemsize < value.itemsize for each in terms)
+    return not is_branch_narrower or not unstored.isdisjoint(stream.all_input_nodes)
 
 
 def _rotary_tables(found: Found) -> Iterator[Node]:

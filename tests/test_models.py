@@ -102,6 +102,17 @@ def test_no_dead_buffer_is_kept_through_the_peak():
     assert peak(True) == 4 * 1024 * (320 + 64) < peak(False)
 
 
+def test_inference_keeps_no_terms_of_the_stream_through_the_widest_branch():
+    def function(x, gate, narrow, wide):
+        x = x * gate + gate
+        for matrix in (narrow, wide) * 3:
+            x = x + gate * (llama(x, gate) @ matrix @ matrix.t())
+        return llama(x, gate)
+
+    source = generate(function, *map(torch.zeros, ((1024, 64), (64,), (64, 64), (64, 256))))[0][0]
+    assert peak_bytes(source) == 4 * 1024 * (64 + 256 + 64)
+
+
 def test_inference_does_not_add_up_the_residual_stream_again_and_again():
     assert traffic("llama", True, training=False) < traffic("llama", False, training=False)
 

@@ -76,7 +76,7 @@ graphs = st.fixed_dictionaries(
         "shape": st.sampled_from(SHAPES),
         "dtype": st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16]),
         "walk": st.sampled_from([None, None, *WALKS]),
-        "frozen": st.sampled_from([(), (), (1,), (2,), (2, 3)]),
+        "frozen": st.sampled_from([(), (), (1,), (2,), (2, 3), (0, 1, 2, 3)]),
         "dynamic": st.sampled_from([False, False, False, True]),
     }
 )
