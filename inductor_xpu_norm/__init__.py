@@ -4,6 +4,7 @@
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from .autoload import install
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["config", "explain", "install", "offline_backend"]
+
+# Python started in a clone finds this folder before the installed package. There, two subpackages stand beside it.
+if not os.path.isdir(os.path.join(__path__[0], "lowering")):
+    __path__.append(os.path.dirname(__path__[0]))
 
 _HOMES = {"explain": ".report", "offline_backend": ".lowering.offline"}
 

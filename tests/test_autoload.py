@@ -1,6 +1,9 @@
 """Activation by installation, in new processes."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from harness import python
@@ -27,6 +30,16 @@ assert not any(getattr(config, name) for name in dir(config) if "custom" in name
 def test_install_serves_where_autoload_is_off(tmp_path):
     code = f"import torch._inductor.compile_fx\n{LIVE}\nimport inductor_xpu_norm\ninductor_xpu_norm.install()\n{LIVE}"
     assert python(code, cwd=tmp_path, TORCH_DEVICE_BACKEND_AUTOLOAD=0).stdout.split() == ["False", "True"]
+
+
+def test_python_started_in_a_clone_finds_the_whole_package():
+    clone = Path(__file__).resolve().parents[1]
+    code = (
+        "from inductor_xpu_norm import lowering, templates; print(*lowering.__path__, *templates.__path__, sep='\\n')"
+    )
+    without_installed_packages = [sys.executable, "-S", "-E", "-c", code]
+    found = subprocess.check_output(without_installed_packages, cwd=clone, text=True)
+    assert found.splitlines() == [str(clone / "lowering"), str(clone / "templates")]
 
 
 def test_changed_hook_points_leave_stock_whole(tmp_path):
