@@ -92,7 +92,9 @@ class RowSpace:
     def __init__(self, rows: sympy.Expr, width: sympy.Expr) -> None:
         self.rows, self.width = rows, width
         self._digits: dict[sympy.Symbol, Digit] = {}
-        self._normal_forms: dict[sympy.Expr, sympy.Expr] = {}
+        # Sympy is slow, and each layer of a model asks the same questions.
+        for method in (self.symbol, self.axes, self.divmod, self.counts_to, self.normalize, self.stride):
+            setattr(self, method.__name__, functools.cache(method))
         self.row = self.symbol(Digit(Axes.ROW, sympy.S.One, rows))
         self.column = self.symbol(Digit(Axes.COLUMN, sympy.S.One, width))
 
@@ -187,11 +189,6 @@ class RowSpace:
         return None if rings else digits
 
     def normalize(self, index: sympy.Expr) -> sympy.Expr:
-        if index not in self._normal_forms:
-            self._normal_forms[index] = self._normalize(index)
-        return self._normal_forms[index]
-
-    def _normalize(self, index: sympy.Expr) -> sympy.Expr:
         if not index.args or not self.digits(index):
             return index
         arguments = [self.normalize(argument) for argument in index.args]

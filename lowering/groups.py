@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ class Neighbourhood:
         self.scheduler = scheduler
         self.ordering = Ordering(scheduler, nodes)
         self.free = {node for node in nodes if type(node) is SchedulerNode and not node.is_template()}
+        self.space = functools.cache(RowSpace)  # groups of one shape share what it has worked out
         self._loops: dict[SchedulerNode, Loop | None] = {}
         self._touching: dict[str, list[SchedulerNode]] = defaultdict(list)
         for node in nodes:
@@ -50,7 +52,7 @@ class RowGroup:
     """Loops that one kernel can run row by row, with the same result as running them one after another."""
 
     def __init__(self, seed: Loop, neighbourhood: Neighbourhood) -> None:
-        self.space = RowSpace(sympy_product(seed.sizes[: seed.kept]), sympy_product(seed.sizes[seed.kept :]))
+        self.space = neighbourhood.space(*map(sympy_product, (seed.sizes[: seed.kept], seed.sizes[seed.kept :])))
         self.device = seed.nodes[0].get_device()
         self.members: list[Member] = []
         self.nodes: list[SchedulerNode] = []
