@@ -53,7 +53,7 @@ GROUPS = {
     "yardstick": (*TIMM_MODELS, "gpt2", "llama", "qwen3", "gemma3_text"),
     "untuned": ("mixer_s16_224", "bert", "olmo2", "dit"),
 }
-ROUNDS = 3  # stock and the plugin take turns, since the clock of a busy GPU drifts by a percent
+ROUNDS = 6  # stock and the plugin take turns, since the clock of a busy GPU drifts by a few percent
 _VOCABULARY = 8192
 _TOLERANCE = 0.05  # on the relative L2 distance from stock, in half precision
 
@@ -95,6 +95,9 @@ def build(name: str) -> tuple[nn.Module, dict[str, Tensor], bool]:
     import timm
 
     model = timm.create_model(name)
+    for weight in model.parameters():
+        if weight.dim() > 1 and not weight.any():  # a zero classifier would make the output and every gradient zero
+            nn.init.normal_(weight, std=0.02)
     batch = 128 if name == "vit_small_patch16_224" else 64
     return model, {"x": torch.randn(batch, *model.pretrained_cfg["input_size"])}, True
 
@@ -131,8 +134,8 @@ class ModelJob:
             samples = [step(), *(each.grad for each in model.parameters() if each.grad is not None)]
         facts = {
             "compile_s": worker.compile_seconds,
-            "output": samples[0].detach().flatten()[:4096].float().tolist(),
-            "gradients": [value for each in samples[1:] for value in each.flatten()[:64].float().tolist()],
+            "output": _sample(samples[0], 4096),
+            "gradients": [value for each in samples[1:] for value in _sample(each, 64)],
             "norms": sum(isinstance(each, decisions.Matched) for each in made),
             "left_to_stock": sum(not isinstance(each, decisions.Templated) and bool(each.declined) for each in made),
         }
@@ -146,6 +149,12 @@ class ModelJob:
             return min(rounds, key=lambda each: each["gpu_ms"]) | wall | facts
 
         return best_so_far
+
+
+def _sample(tensor: Tensor, count: int) -> list[float]:
+    """From all over the tensor, at places that depend only on its size."""
+    places = torch.randint(max(1, tensor.numel()), (count,), generator=torch.Generator().manual_seed(0))
+    return tensor.detach().take(places[: tensor.numel()].to(tensor.device)).tolist()
 
 
 def _measure(step: Callable[[], Any], device: torch.device) -> Result:
@@ -183,6 +192,7 @@ def compare(plugin: Result, stock: Result) -> None:
     """Replace the samples in both results by their distance, and mark the plugin's if that is a mismatch."""
     samples = [[torch.tensor(each.pop(key, [])) for each in (plugin, stock)] for key in ("output", "gradients")]
     if "error" not in plugin and "error" not in stock:
-        distances = [(ours - theirs).norm() / theirs.norm() for ours, theirs in samples if theirs.any()]
-        plugin["relative_error"] = torch.stack(distances).max().item() if distances else 0.0
+        # Results that are all zero show nothing. They give NaN, which is a mismatch.
+        distances = [(ours - theirs).norm() / theirs.norm() for ours, theirs in samples if len(theirs)]
+        plugin["relative_error"] = torch.stack(distances).max().item()
         plugin["mismatch"] = not plugin["relative_error"] <= _TOLERANCE

@@ -157,7 +157,9 @@ def run_jobs(jobs: Sequence[Job], workers: int, rounds: int = 1) -> list[Result]
                     results[number] = {"error": str(error)}
                 idle.append(pool if error is None else new_pool())  # its device may be in a broken state
                 progress.advance(compiling)
-        for number in progress.track(sorted(owners) * rounds, description="timing"):
+        # There and back, so that no job always finds the device as hot as its peer has left it
+        turns = [number for each in range(rounds) for number in sorted(owners, reverse=each % 2 == 1)]
+        for number in progress.track(turns, description="timing"):
             if "error" in results.get(number, ()):
                 continue
             try:

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from inductor_xpu_norm.bench import cases, tables
+from inductor_xpu_norm.bench import cases, models, tables
 from inductor_xpu_norm.bench.plot import plot
 from inductor_xpu_norm.cli import main
 
@@ -48,6 +48,13 @@ def test_the_summary_gives_efficiency_and_speed_up():
 def test_check_objects_to_slowdowns_and_failures(plugin, fault):
     (found,) = tables.summarize(report(**plugin)).faults
     assert fault in found
+
+
+@pytest.mark.parametrize(("ours", "stocks", "is_mismatch"), [(1.01, 1.0, False), (1.1, 1.0, True), (0.0, 0.0, True)])
+def test_a_model_must_match_stock_on_results_that_are_not_all_zero(ours, stocks, is_mismatch):
+    plugin, stock = ({"output": [value] * 8, "gradients": []} for value in (ours, stocks))
+    models.compare(plugin, stock)
+    assert plugin["mismatch"] is is_mismatch
 
 
 def test_the_plot_survives_a_failed_case(tmp_path):
