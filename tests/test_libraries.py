@@ -20,13 +20,13 @@ CLASSES = [
             ("t5", "T5LayerNorm"),
             ("imagegpt", "ImageGPTLayerNorm"),
             ("qwen3_next", "Qwen3NextRMSNormGated"),
-            ("mamba2", "MambaRMSNormGated"),
             ("cohere", "CohereLayerNorm"),
             ("deberta", "DebertaLayerNorm"),
             ("nemotron", "NemotronLayerNorm1P"),
             ("olmo", "OlmoLayerNorm"),
         ]
     ),
+    ("transformers.models.zamba2.modeling_zamba2.Zamba2RMSNormGated", ROWS, {"group_size": 16}),
     ("transformers.models.vitdet.modeling_vitdet.VitDetLayerNorm", IMAGES, {}),
     (
         "transformers.models.convnext.modeling_convnext.ConvNextLayerNorm",

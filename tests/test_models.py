@@ -1,6 +1,7 @@
 """Small models of the yardstick's families, written out so that CI needs no model library."""
 
 import ast
+import gc
 import math
 import re
 import time
@@ -170,16 +171,19 @@ def test_our_share_of_compile_time_grows_linearly():
             stock = getattr(hooks, name)
 
             def call(*arguments):
+                gc.disable()  # as timeit does: a full collection takes seconds, whoever happens to start it
                 start = time.process_time()
-                result = stock(*arguments)
-                spent.append(time.process_time() - start)
-                return result
+                try:
+                    return stock(*arguments)
+                finally:
+                    spent.append(time.process_time() - start)
+                    gc.enable()
 
             return mock.patch.object(hooks, name, call)
 
         torch._dynamo.reset()
         model = nn.Sequential(*(Block("vit") for _ in range(norms)))
-        with timed("match_norms"), timed("form_row_groups"), timed("emit"):
+        with timed("match_norms"), timed("form_row_groups"), timed("form_batches"), timed("emit"):
             assert len(generate(model, torch.zeros(600, WIDTH, requires_grad=True))[1].matched) == norms
         return sum(spent)
 
