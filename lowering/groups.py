@@ -32,17 +32,12 @@ class Neighbourhood:
         self.ordering = Ordering(scheduler, nodes)
         self.free = {node for node in nodes if type(node) is SchedulerNode and not node.is_template()}
         self.space = functools.cache(RowSpace)  # groups of one shape share what it has worked out
-        self._loops: dict[SchedulerNode, Loop | None] = {}
+        self.loop = functools.cache(Loop.of)
         self._touching: dict[str, list[SchedulerNode]] = defaultdict(list)
         for node in nodes:
             if node in self.free and not V.graph.no_fuse_buffer_names & node.get_buffer_names():
                 for name in {dep.name for dep in node.read_writes.reads_and_writes()}:
                     self._touching[scheduler.mutation_real_name.get(name, name)].append(node)
-
-    def loop(self, node: SchedulerNode) -> Loop | None:
-        if node not in self._loops:
-            self._loops[node] = Loop.of(node)
-        return self._loops[node]
 
     def touching(self, buffer: str) -> list[SchedulerNode]:
         return [node for node in self._touching[buffer] if node in self.free]
