@@ -17,7 +17,7 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_ARGS)
 
-# mypy cannot follow setuptools' package-dir, so it reads an installed tree.
+# mypy and import-linter cannot follow setuptools' package-dir, so they read an installed tree.
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -25,6 +25,7 @@ lint: $(READY)
 	$(BIN)/python -m pip install -q --no-deps --target build/typed .
 	cp -r tools build/typed
 	cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml -p inductor_xpu_norm -p tools
+	cd build/typed && $(BIN)/lint-imports --no-cache --config ../../pyproject.toml
 
 fuzz: $(READY)
 	$(BIN)/pytest -q -n auto -m slow tests/lowering/test_generated_graphs.py
@@ -33,7 +34,7 @@ fuzz: $(READY)
 sanitize: $(READY)
 	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
 		--error-exitcode 1 --target-processes application-only --kernel-name kns=xpu_norm \
-		$(BIN)/python $(BIN)/pytest -q tests/templates/test_strategies.py tests/lowering/test_batches.py -m "not gpu" || exit; done
+		$(BIN)/python $(BIN)/pytest -q tests/templates/test_strategies.py tests/lowering/codegen/test_batches.py -m "not gpu" || exit; done
 
 test-long: $(READY)
 	$(BIN)/python -m pip install -q timm transformers diffusers "torch==$$($(BIN)/python -c 'import torch; print(torch.__version__)')"

@@ -11,7 +11,7 @@ from .autoload import install
 
 if TYPE_CHECKING:
     from . import config
-    from .lowering.offline import offline_backend
+    from .lowering.offline.backend import offline_backend
     from .report import explain
 
 __version__ = "0.1.0"
@@ -21,7 +21,7 @@ __all__ = ["config", "explain", "install", "offline_backend"]
 if not os.path.isdir(os.path.join(__path__[0], "lowering")):
     __path__.append(os.path.dirname(__path__[0]))
 
-_HOMES = {"explain": ".report", "offline_backend": ".lowering.offline"}
+_HOMES = {"explain": ".report", "offline_backend": ".lowering.offline.backend"}
 
 
 def __getattr__(name: str) -> Any:

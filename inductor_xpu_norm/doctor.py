@@ -66,7 +66,8 @@ def run(_: argparse.Namespace) -> int:
 
 
 def _check_devices() -> Iterator[str]:
-    from .lowering import profiles, selfcheck
+    from .lowering import profiles
+    from .lowering.verify import selfcheck
 
     if not (devices := profiles.gpus()):
         print("devices: no Intel or NVIDIA GPU. `plan`, `demo` and `explain(..., device=...)` work without one.")

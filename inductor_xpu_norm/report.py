@@ -101,7 +101,7 @@ def explain(model: Callable[..., Any], *inputs: Any, device: str | None = None, 
     """
     if not install():
         raise RuntimeError("the plugin does not support this torch; `inductor-xpu-norm doctor` says more")
-    from .lowering.dry_run import dry_run
+    from .lowering.offline.dry_run import dry_run
 
     inputs, keywords = tree_map_only(torch.Tensor, _own_copy, (inputs, keywords))
     with config.patch(enabled=True), torch.random.fork_rng(), _keeping_buffers(model):

@@ -13,10 +13,10 @@ import torch._inductor.config
 
 if TYPE_CHECKING:
     from ..heuristics import DeviceProfile, Plan, Problem
-    from .patterns import Norm
-    from .program import RowProgram
-    from .render import Rendering
-    from .signature import KernelEnvironment
+    from .codegen.render import Rendering
+    from .match.patterns import Norm
+    from .trace.program import RowProgram
+    from .trace.signature import KernelEnvironment
 
 log = logging.getLogger("inductor_xpu_norm")  # TORCH_LOGS=inductor_xpu_norm turns it on
 

@@ -19,12 +19,15 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
 from .. import config
-from . import identity, patterns, peaks, profiles
-from .batches import form_batches
-from .emit import emit
-from .hints import lay_out_saved_rows
-from .matching import match_norms
+from . import identity, profiles
+from .codegen import peaks
+from .codegen.batches import form_batches
+from .codegen.emit import emit
+from .match import patterns
+from .match.hints import lay_out_saved_rows
+from .match.matching import match_norms
 from .scheduling import FusedNorm, form_row_groups
+from .verify import selfcheck
 
 _installed = False
 
@@ -84,7 +87,7 @@ def _match_after(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     module = stock(*args, **kwargs)
     if config.enabled:
         try:
-            match_norms(module)
+            match_norms(module, selfcheck.is_trusted)
         except Exception as error:
             patterns.untag(module.graph)
             _step_aside("matching norms", error)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib.resources
+import importlib
 import os
+from pathlib import Path
 
 import torch
 
@@ -15,11 +16,18 @@ from . import profiles
 @functools.cache
 def of_source() -> str:
     digest = hashlib.sha256()
-    for package in ("lowering", "heuristics", "templates"):
-        for file in sorted(importlib.resources.files(f"inductor_xpu_norm.{package}").iterdir(), key=str):
-            if file.name.endswith((".py", ".jinja")):
-                digest.update(file.read_bytes())
+    for file in source_files():
+        digest.update(file.read_bytes())
     return digest.hexdigest()
+
+
+def source_files() -> list[Path]:
+    """Every file that decides what code is generated."""
+    packages = (
+        importlib.import_module(f"inductor_xpu_norm.{name}") for name in ("lowering", "heuristics", "templates")
+    )
+    files = (file for package in packages for file in sorted(Path(package.__path__[0]).rglob("*")))
+    return [file for file in files if file.suffix in (".py", ".jinja", ".json")]
 
 
 def of_device(device: torch.device) -> str:

@@ -25,11 +25,11 @@ from torch._inductor.virtualized import V
 from .. import heuristics
 from ..heuristics import DeviceProfile, Plan, Problem
 from . import compat, decisions, profiles
-from .describe import problem_of
-from .groups import Neighbourhood, RowGroup
-from .patterns import TAG, Norm
-from .program import RowProgram
-from .tracer import Unsupported, trace
+from .fuse.groups import FusionContext, RowGroup
+from .match.patterns import TAG, Norm
+from .trace.describe import problem_of
+from .trace.program import RowProgram
+from .trace.tracer import Unsupported, trace
 
 
 @dataclass(frozen=True)
@@ -79,19 +79,19 @@ def form_row_groups(scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> lis
     seeds = {node: norm for node in nodes if (norm := norm_of(node))}
     if not seeds:
         return nodes
-    neighbourhood = Neighbourhood(scheduler, nodes)
+    context = FusionContext(scheduler, nodes)
     fused_of: dict[BaseSchedulerNode, FusedNorm] = {}
     for seed, norm in seeds.items():
-        if seed not in neighbourhood.free:
+        if seed not in context.free:
             continue
         try:
-            planned = _plan_group(seed, neighbourhood)
+            planned = _plan_group(seed, context)
         except Unsupported as error:
             decisions.record(decisions.HandedBack(norm, str(error)))
             continue
         fused = FusedNorm(scheduler, planned)
-        neighbourhood.free.difference_update(planned.group.nodes)
-        neighbourhood.ordering.contract(planned.group.nodes, fused)
+        context.free.difference_update(planned.group.nodes)
+        context.cycles.contract(planned.group.nodes, fused)
         fused_of.update(dict.fromkeys(planned.group.nodes, fused))
     for node, fused in fused_of.items():
         scheduler.name_to_fused_node[node.get_name()] = fused
@@ -100,18 +100,18 @@ def form_row_groups(scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> lis
 
 
 def _plan_group(
-    seed: SchedulerNode, neighbourhood: Neighbourhood, excluded: frozenset[SchedulerNode] = frozenset()
+    seed: SchedulerNode, context: FusionContext, excluded: frozenset[SchedulerNode] = frozenset()
 ) -> PlannedGroup:
-    loop = neighbourhood.loop(seed)
+    loop = context.loop(seed)
     assert loop is not None, "norms are never split by Inductor"
-    group = RowGroup(loop, neighbourhood)
+    group = RowGroup(loop, context)
     group.grow(excluded)
     names = {node.get_name() for node in group.nodes}
     removed = {
         name
         for node in group.nodes
         for name in node.get_buffer_names()
-        if neighbourhood.scheduler.can_buffer_be_removed_through_fusion(name, names)
+        if context.scheduler.can_buffer_be_removed_through_fusion(name, names)
     }
     profile = profiles.profile_of(group.device)
     try:
@@ -119,8 +119,8 @@ def _plan_group(
     except Unsupported as error:
         # Stock fuses that neighbour, so it is the better choice, unless it would now leave the device idle.
         rows, width = (V.graph.sizevars.optimization_hint(s) for s in seed.group[1])
-        if error.member and seed not in error.member.loop.nodes and heuristics.has_few_rows(profile, rows, width):
-            return _plan_group(seed, neighbourhood, excluded | set(error.member.loop.nodes))
+        if error.placement and seed not in error.placement.loop.nodes and heuristics.has_few_rows(profile, rows, width):
+            return _plan_group(seed, context, excluded | set(error.placement.loop.nodes))
         raise
     problem = problem_of(group, program, removed)
     plan = heuristics.plan(profile, problem, shortlist=_shortlist_length(profile))

@@ -10,7 +10,7 @@ import triton
 from torch._inductor.codecache import PyCodeCache
 from triton.backends.compiler import GPUTarget
 
-from inductor_xpu_norm.lowering.render import KERNEL_NAME
+from inductor_xpu_norm.lowering.codegen.render import KERNEL_NAME
 
 
 def compile_for_sm90(launch):

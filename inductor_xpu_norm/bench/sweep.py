@@ -10,7 +10,8 @@ import torch
 
 from .. import heuristics
 from ..heuristics import Plan
-from ..lowering import decisions, standalone
+from ..lowering import decisions
+from ..lowering.verify import standalone
 from . import timing
 from .cases import Case
 from .operators import compiled_copy, outputs

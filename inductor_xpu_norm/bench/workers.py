@@ -22,7 +22,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from ..autoload import install
-from ..lowering import selfcheck
+from ..lowering.verify import selfcheck
 from . import timing
 
 Result = dict[str, Any]

@@ -16,7 +16,8 @@ from spellings import LAYER, RMS
 from torch._inductor.exc import InductorError
 
 from inductor_xpu_norm import config
-from inductor_xpu_norm.lowering import groups, ordering, render
+from inductor_xpu_norm.lowering.codegen import render
+from inductor_xpu_norm.lowering.fuse import cycles, groups
 
 # Steps go by name, so that the graph which Hypothesis prints for a failure can be pasted into `run`.
 NORMS = {f"rms_{name}": RMS[name] for name in ("llama", "gemma", "t5", "functional", "division", "weight_before_norm")}
@@ -180,7 +181,7 @@ FAULTS = {
         graph_of(("layer_functional", 1, 1), ("add", 1, 2), shape=(3, 5, 17), walk="resident"),
     ),
     "cycle": (
-        mock.patch.object(ordering.Ordering, "would_cycle", lambda *_: False),
+        mock.patch.object(cycles.CycleChecker, "would_cycle", lambda *_: False),
         graph_of(("layer_functional", 1, 1), ("matmul", 1, 1)),
     ),
 }

@@ -13,7 +13,10 @@ from spellings import layer_norm, llama
 from torch._inductor.codecache import FxGraphHashDetails
 
 from inductor_xpu_norm import config
-from inductor_xpu_norm.lowering import emit, identity, matching, patterns, scheduling, selfcheck
+from inductor_xpu_norm.lowering import identity, scheduling
+from inductor_xpu_norm.lowering.codegen import emit
+from inductor_xpu_norm.lowering.match import matching, patterns
+from inductor_xpu_norm.lowering.verify import selfcheck
 
 
 def block(x, r, w, b):
@@ -105,7 +108,7 @@ def test_cpu_graphs_are_untouched():
             torch.zeros(4, 64), torch.zeros(64), None
         )
         assert patterns.find_norms(module.graph)
-        matching.match_norms(module)
+        matching.match_norms(module, selfcheck.is_trusted)
     assert tag.call_args.args[1] == [] and not patterns.tags(module.graph)
 
 

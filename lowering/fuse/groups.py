@@ -12,27 +12,27 @@ from torch._inductor.scheduler import BaseSchedulerNode, Scheduler, SchedulerNod
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
-from . import compat
+from .. import compat
+from .axes import Axes
+from .cycles import CycleChecker
 from .digits import Digit, RowSpace
-from .members import Access, Loop, Member, Role, placements
-from .ordering import Ordering
-from .program import Axes
+from .placements import Access, LoopNest, Placement, Role, possible_placements
 
-MAX_MEMBERS = 64  # Inductor's own `max_fusion_size`
+MAX_PLACEMENTS = 64  # Inductor's own `max_fusion_size`
 MAX_COLUMN_SUMS = 6  # each takes a register for every element of the tile
 MIN_SEGMENT_ROWS = 32  # with fewer, each segment's partials are a large part of the traffic
 MAX_TRANSPOSED_WIDTH = 1024  # beyond it a tile holds too few rows to fill a cache line of a transpose
 
 
-class Neighbourhood:
+class FusionContext:
     """Who reads and writes each buffer of a graph, among the nodes that a row group could take in."""
 
     def __init__(self, scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> None:
         self.scheduler = scheduler
-        self.ordering = Ordering(scheduler, nodes)
+        self.cycles = CycleChecker(scheduler, nodes)
         self.free = {node for node in nodes if type(node) is SchedulerNode and not node.is_template()}
         self.space = functools.cache(RowSpace)  # groups of one shape share what it has worked out
-        self.loop = functools.cache(Loop.of)
+        self.loop = functools.cache(LoopNest.of)
         self._touching: dict[str, list[SchedulerNode]] = defaultdict(list)
         for node in nodes:
             if node in self.free and not V.graph.no_fuse_buffer_names & node.get_buffer_names():
@@ -46,15 +46,15 @@ class Neighbourhood:
 class RowGroup:
     """Loops that one kernel can run row by row, with the same result as running them one after another."""
 
-    def __init__(self, seed: Loop, neighbourhood: Neighbourhood) -> None:
-        self.space = neighbourhood.space(*map(sympy_product, (seed.sizes[: seed.kept], seed.sizes[seed.kept :])))
+    def __init__(self, seed: LoopNest, context: FusionContext) -> None:
+        self.space = context.space(*map(sympy_product, (seed.sizes[: seed.kept], seed.sizes[seed.kept :])))
         self.device = seed.nodes[0].get_device()
-        self.members: list[Member] = []
+        self.placements: list[Placement] = []
         self.nodes: list[SchedulerNode] = []
         self.segment: Digit | None = None
-        self._neighbourhood = neighbourhood
-        self._accesses: dict[str, list[tuple[Member, Access]]] = defaultdict(list)
-        self._add(next(placements(seed, self.space, [])))
+        self._context = context
+        self._accesses: dict[str, list[tuple[Placement, Access]]] = defaultdict(list)
+        self._add(next(possible_placements(seed, self.space, [])))
 
     def grow(self, excluded: frozenset[SchedulerNode] = frozenset()) -> None:
         # What follows a column sum joins last, when it is known which of its operands the group computes.
@@ -63,12 +63,12 @@ class RowGroup:
             while any([self._admit(node, roles) for node in self._neighbours() if node not in excluded]):  # noqa: C419
                 pass
 
-    def _add(self, member: Member) -> None:
-        self.members = sorted([*self.members, member], key=lambda each: each.order)
-        self.nodes = sorted([*self.nodes, *member.loop.nodes], key=lambda node: node.min_order)
-        self.segment = self.segment or member.segment
-        for access in member.accesses:
-            self._accesses[access.buffer].append((member, access))
+    def _add(self, placement: Placement) -> None:
+        self.placements = sorted([*self.placements, placement], key=lambda each: each.order)
+        self.nodes = sorted([*self.nodes, *placement.loop.nodes], key=lambda node: node.min_order)
+        self.segment = self.segment or placement.segment
+        for access in placement.accesses:
+            self._accesses[access.buffer].append((placement, access))
 
     def _is_worth_sharing(self, access: Access) -> bool:
         """Not weights, which many unrelated kernels read."""
@@ -79,77 +79,82 @@ class RowGroup:
         for buffer, accesses in self._accesses.items():
             shared = any(self._is_worth_sharing(access) for _, access in accesses)
             per_row = any(self.space.axes(access.index) is Axes.ROW for _, access in accesses)
-            for node in self._neighbourhood.touching(buffer):
+            for node in self._context.touching(buffer):
                 if shared or (per_row and buffer in node.get_buffer_names()):
                     found.add(node)
         return sorted(found - set(self.nodes), key=lambda node: node.min_order)
 
     def _admit(self, node: SchedulerNode, roles: set[Role]) -> bool:
-        if node in self.nodes or len(self.members) >= MAX_MEMBERS or node.get_device() != self.device:
+        if node in self.nodes or len(self.placements) >= MAX_PLACEMENTS or node.get_device() != self.device:
             return False
-        loop = self._neighbourhood.loop(node)
-        if loop is None or not compat.share_stream(self._neighbourhood.scheduler, node, self.nodes[0]):
+        loop = self._context.loop(node)
+        if loop is None or not compat.share_stream(self._context.scheduler, node, self.nodes[0]):
             return False
         known = [access for own in loop.accesses for _, access in self._accesses.get(own.buffer, [])]
-        for member in placements(loop, self.space, dict.fromkeys(known)):
-            if member.role in roles and self._pays(member) and self._fits_sums(member) and self._is_hazard_free(member):
-                if self._neighbourhood.ordering.would_cycle([*self.nodes, *loop.nodes]):
+        for placement in possible_placements(loop, self.space, dict.fromkeys(known)):
+            if (
+                placement.role in roles
+                and self._pays(placement)
+                and self._fits_sums(placement)
+                and self._is_hazard_free(placement)
+            ):
+                if self._context.cycles.would_cycle([*self.nodes, *loop.nodes]):
                     return False
-                self._add(member)
+                self._add(placement)
                 return True
         return False
 
-    def _meetings(self, member: Member) -> Iterator[tuple[Access, Member, Access]]:
-        for ours in member.accesses:
+    def _meetings(self, placement: Placement) -> Iterator[tuple[Access, Placement, Access]]:
+        for ours in placement.accesses:
             for other, theirs in self._accesses.get(ours.buffer, []):
                 yield ours, other, theirs
 
-    def _pays(self, member: Member) -> bool:
-        if self._transposes(member) and not self._transposes(self.members[0]):
+    def _pays(self, placement: Placement) -> bool:
+        if self._transposes(placement) and not self._transposes(self.placements[0]):
             width = V.graph.sizevars.optimization_hint(self.space.width)
             if width > MAX_TRANSPOSED_WIDTH:
                 return False
         return any(
             ours.index == theirs.index and (self._is_worth_sharing(ours) or theirs.is_store)
-            for ours, _, theirs in self._meetings(member)
+            for ours, _, theirs in self._meetings(placement)
         )
 
-    def _transposes(self, member: Member) -> bool:
-        return any(is_transposed(access, self.space) for access in member.accesses)
+    def _transposes(self, placement: Placement) -> bool:
+        return any(is_transposed(access, self.space) for access in placement.accesses)
 
-    def _fits_sums(self, member: Member) -> bool:
-        if member.role is Role.COLUMN_SUM:
-            sums = sum(each.role is Role.COLUMN_SUM for each in self.members)
-            if member.segment is None or member.segment == self.segment:
+    def _fits_sums(self, placement: Placement) -> bool:
+        if placement.role is Role.COLUMN_SUM:
+            sums = sum(each.role is Role.COLUMN_SUM for each in self.placements)
+            if placement.segment is None or placement.segment == self.segment:
                 return sums < MAX_COLUMN_SUMS
-            rows, segments = map(V.graph.sizevars.optimization_hint, (self.space.rows, member.segment.length))
+            rows, segments = map(V.graph.sizevars.optimization_hint, (self.space.rows, placement.segment.length))
             return sums < MAX_COLUMN_SUMS and self.segment is None and rows >= MIN_SEGMENT_ROWS * segments
-        if member.role is Role.AFTER_COLUMN_SUM:
+        if placement.role is Role.AFTER_COLUMN_SUM:
             # It runs where its one sum is finished, after the rows are gone.
-            sources = {other for _, other, theirs in self._meetings(member) if theirs.is_store}
+            sources = {other for _, other, theirs in self._meetings(placement) if theirs.is_store}
             return (
                 len(sources) == 1
-                and all(s.axes is Axes.COLUMN and s.segment == member.segment for s in sources)
-                and all(source.order < member.order for source in sources)
+                and all(s.axes is Axes.COLUMN and s.segment == placement.segment for s in sources)
+                and all(source.order < placement.order for source in sources)
             )
         return True
 
-    def _is_hazard_free(self, member: Member) -> bool:
+    def _is_hazard_free(self, placement: Placement) -> bool:
         """A buffer that the group writes may only be touched by the iteration that writes that element."""
-        mutates = any(output.get_mutations() for node in member.loop.nodes for output in node.get_outputs())
-        if mutates and member.axes is not Axes.ELEMENT:
+        mutates = any(output.get_mutations() for node in placement.loop.nodes for output in node.get_outputs())
+        if mutates and placement.axes is not Axes.ELEMENT:
             return False  # per-row values are loaded by several warps, which do not wait for each other
-        own = [(a, member, b) for a, b in itertools.combinations(member.accesses, 2) if a.buffer == b.buffer]
-        for ours, other, theirs in (*self._meetings(member), *own):
+        own = [(a, placement, b) for a, b in itertools.combinations(placement.accesses, 2) if a.buffer == b.buffer]
+        for ours, other, theirs in (*self._meetings(placement), *own):
             if not (ours.is_store or theirs.is_store):
                 continue
             if ours.is_scatter or theirs.is_scatter or ours.index != theirs.index:
                 return False
-            if other is not member:
-                first, second = sorted((member, other), key=lambda each: each.order)
+            if other is not placement:
+                first, second = sorted((placement, other), key=lambda each: each.order)
                 if (first.axes is Axes.COLUMN) != (second.role is Role.AFTER_COLUMN_SUM):
                     return False
-        return all(_has_only_visible_order(*pair) for o in self.members for pair in ((member, o), (o, member)))
+        return all(_has_only_visible_order(*pair) for o in self.placements for pair in ((placement, o), (o, placement)))
 
 
 def is_transposed(access: Access, space: RowSpace) -> bool:
@@ -161,7 +166,7 @@ def is_transposed(access: Access, space: RowSpace) -> bool:
     )
 
 
-def _has_only_visible_order(later: Member, earlier: Member) -> bool:
+def _has_only_visible_order(later: Placement, earlier: Placement) -> bool:
     """False if Inductor orders the two for a reason that their loads and stores do not show: an alias."""
     scheduler = V.graph.scheduler
     outputs = {name for node in earlier.loop.nodes for name in node.get_buffer_names()}

@@ -13,10 +13,10 @@ import jinja2.ext
 import sympy
 from torch.utils._sympy.functions import CeilDiv, Max, Min
 
-from ..heuristics import LaunchConfig, Plan, Walk
-from . import compat
-from .program import Argument, RowProgram
-from .signature import KernelEnvironment
+from ...heuristics import LaunchConfig, Plan, Walk
+from .. import compat
+from ..trace.program import Argument, RowProgram
+from ..trace.signature import KernelEnvironment
 from .splice import Splicer
 
 KERNEL_NAME = "xpu_norm_kernel"  # stands in until the graph has numbered the kernel

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch._dynamo.utils import counters
@@ -10,17 +11,19 @@ from torch._inductor import config as inductor_config
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from . import decisions, patterns, profiles, selfcheck
+from .. import decisions, profiles
+from . import patterns
 from .hints import hints_for
 from .patterns import Found
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def match_norms(module: GraphModule) -> None:
+def match_norms(module: GraphModule, is_trusted: Callable[[torch.device], bool]) -> None:
+    """`is_trusted` says whether the templates have passed their self-check on a device."""
     accepted = []
     for found in patterns.find_norms(module.graph):
-        reason = _reason_to_decline(found)
+        reason = _reason_to_decline(found, is_trusted)
         decisions.record(decisions.Matched(found.norm, declined=reason))
         if reason is None:
             accepted.append(found)
@@ -32,7 +35,7 @@ def match_norms(module: GraphModule) -> None:
         counters["inductor_xpu_norm"]["matched"] += len(accepted)
 
 
-def _reason_to_decline(found: Found) -> str | None:
+def _reason_to_decline(found: Found, is_trusted: Callable[[torch.device], bool]) -> str | None:
     value = found.value
     device = profiles.target_of(value.device)
     width = math.prod(value.shape[dim] for dim in found.norm.dims)
@@ -48,6 +51,6 @@ def _reason_to_decline(found: Found) -> str | None:
         return "it is empty"
     if statically_known_true(width < inductor_config.unroll_reductions_threshold):
         return "it is so narrow that Inductor unrolls it into pointwise code"
-    if not selfcheck.is_trusted(device):
+    if not is_trusted(device):
         return "the templates failed their self-check on this device"
     return None

@@ -22,9 +22,10 @@ from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.utils import sympy_index_symbol, triton_type, upcast_compute_type
 from torch._inductor.virtualized import V
 
-from .groups import RowGroup
-from .members import Member, Role
-from .program import Axes, ColumnSum, Op, RowProgram, RowReduction, Segments, Statement
+from ..fuse.axes import Axes
+from ..fuse.groups import RowGroup
+from ..fuse.placements import Placement, Role
+from .program import ColumnSum, Op, RowProgram, RowReduction, Segments, Statement
 from .signature import describe_arguments
 
 _COORDINATES = {Axes.ROW: sympy_index_symbol("xindex"), Axes.COLUMN: sympy_index_symbol("rindex")}
@@ -38,11 +39,11 @@ _HALF = (torch.float16, torch.bfloat16)
 
 
 class Unsupported(Exception):
-    """The templates cannot express what `member` computes."""
+    """The templates cannot express what `placement` computes."""
 
-    def __init__(self, reason: str, member: Member | None = None) -> None:
+    def __init__(self, reason: str, placement: Placement | None = None) -> None:
         super().__init__(reason)
-        self.member = member
+        self.placement = placement
 
 
 def trace(group: RowGroup, removed: set[str]) -> tuple[RowProgram, TritonKernel]:
@@ -60,8 +61,8 @@ def trace(group: RowGroup, removed: set[str]) -> tuple[RowProgram, TritonKernel]
         with printer:
             tracer = _Tracer(V.get_ops_handler(), printer, group, removed)
             with V.set_ops_handler(tracer):
-                for member in group.members:
-                    tracer.run(member)
+                for placement in group.placements:
+                    tracer.run(placement)
             return tracer.program(), printer
 
 
@@ -69,7 +70,7 @@ class _Tracer(WrapperHandler):
     def __init__(self, inner: Any, printer: TritonKernel, group: RowGroup, removed: set[str]) -> None:
         super().__init__(inner)
         self._printer, self._group, self._space, self._removed = printer, group, group.space, removed
-        self._member = group.members[0]
+        self._placement = group.placements[0]
         self._mask: CSEVariable | None = None
         self._stored: dict[str, CSEVariable] = {}
         self._ops: dict[str, Op] = {}
@@ -77,12 +78,12 @@ class _Tracer(WrapperHandler):
         self._reductions: dict[tuple[str, str], tuple[CSEVariable, ...]] = {}
         self._sums: dict[str, tuple[str, bool, list[Statement]]] = {}
 
-    def run(self, member: Member) -> None:
-        self._member = member
-        body = member.loop.body
+    def run(self, placement: Placement) -> None:
+        self._placement = placement
+        body = placement.loop.body
         if unsupported := _UNSUPPORTED_OPS & {*body.op_counts, *(node.target for node in body.get_nodes())}:
-            raise Unsupported(f"it is fused with {min(unsupported)}", member)
-        body(member.coordinates)
+            raise Unsupported(f"it is fused with {min(unsupported)}", placement)
+        body(placement.coordinates)
 
     def program(self) -> RowProgram:
         phases: dict[int, list[RowReduction]] = {}
@@ -127,7 +128,7 @@ class _Tracer(WrapperHandler):
         for line in self._printer.compute.getvalue().splitlines():
             assignment = re.fullmatch(r"(\w+) = (.*)", line)
             if assignment is None or re.search(r"BLOCK\b", line):
-                raise Unsupported(f"Inductor printed a line that a template cannot repeat: {line}", self._member)
+                raise Unsupported(f"Inductor printed a line that a template cannot repeat: {line}", self._placement)
             name, code = assignment.groups()
             inputs, axes = self._dependencies(code)
             phase = max((self._ops[each].phase for each in inputs), default=0)
@@ -241,11 +242,11 @@ class _Tracer(WrapperHandler):
 
     def store(self, name: str, index: sympy.Expr, value: CSEVariable, mode: str | None = None) -> None:
         if mode not in (None, "atomic_add"):
-            raise Unsupported(f"it is fused with a {mode} store", self._member)
+            raise Unsupported(f"it is fused with a {mode} store", self._placement)
         self._stored[V.graph.scheduler.mutation_real_name.get(name, name)] = value
         if name in self._removed:
             return
-        offset = self._tensor_of(index, self._member.axes)
+        offset = self._tensor_of(index, self._placement.axes)
         operands = f"{self._printer.args.output(name)} + ({offset}), {value}, {self._mask_for(offset)}"
         self._add_statement(f"tl.atomic_add({operands}, sem='relaxed')" if mode else f"tl.store({operands})")
 
@@ -255,10 +256,10 @@ class _Tracer(WrapperHandler):
     def _add_statement(self, code: str) -> None:
         statement = Statement(code, *self._dependencies(code))
         target = self._statements
-        if self._member.axes is Axes.COLUMN and self._sums_behind(statement):
+        if self._placement.axes is Axes.COLUMN and self._sums_behind(statement):
             target = self._sums[self._sums_behind(statement)[0]][2]
-        elif self._member.role is Role.AFTER_COLUMN_SUM:
-            raise Unsupported("a column sum feeds an index check", self._member)
+        elif self._placement.role is Role.AFTER_COLUMN_SUM:
+            raise Unsupported("a column sum feeds an index check", self._placement)
         if statement not in target:
             target.append(statement)
 
@@ -273,12 +274,12 @@ class _Tracer(WrapperHandler):
 
     def reduction(self, dtype: torch.dtype, src_dtype: torch.dtype, reduction_type: str, value: Any) -> Any:
         if reduction_type not in _REDUCTION_KINDS or upcast_compute_type(src_dtype) != torch.float32:
-            raise Unsupported(f"it is fused with a {reduction_type} of {src_dtype}", self._member)
+            raise Unsupported(f"it is fused with a {reduction_type} of {src_dtype}", self._placement)
         if value.dtype != torch.float32:
             value = self._define(f"{value}.to(tl.float32)", torch.float32)
-        if self._member.role is Role.COLUMN_SUM:
+        if self._placement.role is Role.COLUMN_SUM:
             result = self._result_of(value, Axes.COLUMN)
-            self._sums[str(result)] = (str(value), self._member.segment is not None, [])
+            self._sums[str(result)] = (str(value), self._placement.segment is not None, [])
             return result
         kind = _REDUCTION_KINDS[reduction_type]
         if (key := (kind, str(value))) not in self._reductions:

@@ -21,8 +21,8 @@ import torch
 import torch.nn.functional as F
 from torch._inductor.runtime.runtime_utils import cache_dir
 
-from .. import config
-from . import decisions, identity, profiles
+from ... import config
+from .. import decisions, identity, profiles
 
 PASSED = "passed"
 _VERDICT = "self-check verdict: "
@@ -67,7 +67,8 @@ def _check_in_a_new_process(device: torch.device) -> tuple[str, bool]:
     """The outcome, and whether it is a verdict. A crash may be the fault of a busy device, and is tried again."""
     decisions.log.info("checking the templates on %s, once for this driver; this takes about a minute", device)
     # Not from the working directory, where a checkout of the plugin would shadow the installed one.
-    code = f"import sys; del sys.path[0]; from {__name__} import main; main({str(device)!r})"
+    code = f"import sys; del sys.path[0]; import inductor_xpu_norm as p; p.install(); from {__name__} import main; "
+    code += f"main({str(device)!r})"
     try:
         child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -103,9 +104,6 @@ def compare_with_eager(
 
 def main(device: str) -> None:
     global _is_checking
-    from ..autoload import install
-
     _is_checking = True
-    install()
     with config.patch(enabled=True, strict=True):
         print(_VERDICT + compare_with_eager(torch.device(device)))

@@ -10,8 +10,9 @@ from torch._inductor.codegen.wrapper import can_match_buffer_size
 from torch._inductor.scheduler import ExternKernelSchedulerNode, SchedulerBuffer, SchedulerNode
 from torch._inductor.virtualized import V
 
-from .program import Axes, RowProgram
-from .scheduling import FusedNorm
+from ..fuse.axes import Axes
+from ..scheduling import FusedNorm
+from ..trace.program import RowProgram
 
 
 def reusable_inputs(node: FusedNorm) -> dict[str, str]:
@@ -19,10 +20,10 @@ def reusable_inputs(node: FusedNorm) -> dict[str, str]:
     planned, scheduler = node.planned, node.scheduler
     if not inductor_config.inplace_buffers or planned.plan.sum_stages == 1:  # there, other programs read it too
         return {}
-    accesses = [(member, access) for member in planned.group.members for access in member.accesses]
+    accesses = [(placement, access) for placement in planned.group.placements for access in placement.accesses]
     reused: dict[str, str] = {}
-    for member, store in accesses:
-        if not store.is_store or store.is_scatter or member.axes is not Axes.ELEMENT:
+    for placement, store in accesses:
+        if not store.is_store or store.is_scatter or placement.axes is not Axes.ELEMENT:
             continue
         output = scheduler.name_to_buf.get(store.buffer)
         if store.buffer in planned.removed or store.buffer not in node.get_buffer_names() or not is_plain(output):

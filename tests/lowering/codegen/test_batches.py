@@ -32,7 +32,7 @@ def test_norms_share_a_finishing_launch(dynamic):
 
 
 def test_unequal_shares_use_one_kernel(monkeypatch):
-    monkeypatch.setattr("inductor_xpu_norm.lowering.emit._MAX_FINISHED_TOGETHER", 2)
+    monkeypatch.setattr("inductor_xpu_norm.lowering.codegen.emit._MAX_FINISHED_TOGETHER", 2)
     check(blocks, *operands(7), slack=4)
     names = finishing_launches(blocks, *operands(7))
     assert len(set(names)) < len(names) < 7

@@ -8,7 +8,7 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
-from .scheduling import FusedNorm
+from ..scheduling import FusedNorm
 
 
 def bytes_in_use(scheduler: Scheduler) -> list[int]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from .program import Axes, ColumnSum, Op, RowProgram, Statement
+from ..fuse.axes import Axes
+from ..trace.program import ColumnSum, Op, RowProgram, Statement
 
 Tile = int | str
 

@@ -10,8 +10,8 @@ import torch._functorch.config
 import torch._inductor
 from torch.fx import GraphModule
 
-from . import decisions
-from .offline import offline_backend
+from .. import decisions
+from .backend import offline_backend
 
 
 def dry_run(

@@ -10,7 +10,7 @@ from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 Node: TypeAlias = BaseSchedulerNode
 
 
-class Ordering:
+class CycleChecker:
     """The dependency graph with earlier groups contracted.
 
     Each node has a level above those of its producers, so a search for a path can stop at low levels,

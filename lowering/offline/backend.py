@@ -24,9 +24,9 @@ from torch._inductor.virtualized import V
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
 
-from .. import heuristics
-from ..heuristics import DeviceProfile
-from . import hooks, profiles
+from ... import heuristics
+from ...heuristics import DeviceProfile
+from .. import hooks, profiles
 
 
 class OfflineBackend:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from torch._inductor.scheduler import BaseSchedulerNode, OutputNode, Scheduler
 
-from . import compat
+from .. import compat
+from ..fuse.axes import Axes
+from ..fuse.placements import Role
+from ..scheduling import Batch, FusedNorm
 from .inplace import is_plain
-from .members import Role
 from .peaks import bytes_in_use
-from .program import Axes
-from .scheduling import Batch, FusedNorm
 
 
 def form_batches(scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> None:
@@ -41,9 +41,11 @@ def _runs(scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> list[list[Fus
 
 def _can_wait(node: FusedNorm) -> bool:
     """Whether its finishing kernel reads only partials, and writes only what the graph returns unread."""
-    members = [member for member in node.planned.group.members if member.axes is Axes.COLUMN]
-    stored = {access.buffer for member in members for access in member.accesses if access.is_store}
-    touched = {a.buffer for member in members if member.role is Role.AFTER_COLUMN_SUM for a in member.accesses}
+    placements = [placement for placement in node.planned.group.placements if placement.axes is Axes.COLUMN]
+    stored = {access.buffer for placement in placements for access in placement.accesses if access.is_store}
+    touched = {
+        a.buffer for placement in placements if placement.role is Role.AFTER_COLUMN_SUM for a in placement.accesses
+    }
     if node.planned.plan.sum_stages != 2 or not touched <= stored <= set(node.get_buffer_names()):
         return False
     return all(

@@ -6,21 +6,13 @@ Templates decide what shapes those have, and how often each expression is evalua
 
 from __future__ import annotations
 
-import enum
 import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-
-class Axes(enum.Flag):
-    """What a value varies with."""
-
-    NONE = 0
-    ROW = 1
-    COLUMN = 2
-    ELEMENT = ROW | COLUMN
+from ..fuse.axes import Axes
 
 
 @dataclass(frozen=True)

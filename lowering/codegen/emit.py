@@ -17,11 +17,11 @@ from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.utils import get_kernel_metadata
 from torch._inductor.virtualized import V
 
-from . import decisions
+from .. import decisions
+from ..scheduling import FusedNorm, PlannedGroup
+from ..trace.signature import KernelEnvironment
 from .inplace import reusable_inputs
 from .render import KERNEL_NAME, Launch, Rendering, render, render_together
-from .scheduling import FusedNorm, PlannedGroup
-from .signature import KernelEnvironment
 
 _MAX_FINISHED_TOGETHER = 16  # each brings its own pointers; this keeps the arguments under OpenCL's minimum of 1 KB
 
@@ -48,9 +48,9 @@ def emit(scheduling: TritonScheduling, node: FusedNorm) -> None:
         frozenset(each.name for each in planned.program.arguments if each.value in overwritten),
     )
     with V.set_kernel_handler(printer):
-        for member in planned.group.nodes:
-            if not member.get_buffer_names() <= planned.removed:
-                member.mark_run()
+        for each in planned.group.nodes:
+            if not each.get_buffer_names() <= planned.removed:
+                each.mark_run()
     workspaces = {
         name: WorkspaceArg(
             count=sympy.S(count),

@@ -16,18 +16,18 @@ import sympy
 from torch._inductor.virtualized import V
 from torch.utils._sympy.functions import FloorDiv, Identity, ModularIndexing
 
-from .program import Axes
+from .axes import Axes
 
 
 class Digit(NamedTuple):
     axis: Axes
     divisor: sympy.Expr
     length: sympy.Expr
-    ring: Ring | None = None  # what is divided, if that is not the row or the column itself
+    roll: Roll | None = None  # what is divided, if that is not the row or the column itself
 
 
-class Ring(NamedTuple):
-    """`(position + shift) % length`, where `position` takes each value below `length` once. So does the ring."""
+class Roll(NamedTuple):
+    """`(position + shift) % length`, where `position` takes each value below `length` once. So does the roll."""
 
     position: sympy.Expr  # in digits of the row
     shift: sympy.Expr
@@ -49,7 +49,7 @@ def _equal(a: sympy.Expr, b: sympy.Expr) -> bool:
     return a == b or sympy.expand(a - b) == 0
 
 
-def tiles(pieces: Iterable[tuple[sympy.Expr, sympy.Expr]], total: sympy.Expr) -> bool:
+def is_mixed_radix(pieces: Iterable[tuple[sympy.Expr, sympy.Expr]], total: sympy.Expr) -> bool:
     """Whether (step, length) pieces are the places of a mixed-radix number that counts to `total`."""
     remaining, step = list(pieces), sympy.S.One
     while remaining:
@@ -104,7 +104,7 @@ class RowSpace:
     def symbol(self, digit: Digit) -> sympy.Expr:
         if digit.length == 1:
             return sympy.S.Zero
-        whole = tuple(digit.ring) if digit.ring else digit.axis.name
+        whole = tuple(digit.roll) if digit.roll else digit.axis.name
         name = f"digit[{whole} {digit.divisor} {digit.length}]"
         symbol = sympy.Symbol(name, integer=True, nonnegative=True)
         self._digits[symbol] = digit
@@ -167,26 +167,30 @@ class RowSpace:
     def counts_to(self, index: sympy.Expr, total: sympy.Expr) -> bool:
         """Whether `index` takes each value below `total` once, as its digits run."""
         linear = self.terms(index)
-        return linear is not None and linear[1] == 0 and tiles([(c, d.length) for d, c in linear[0].items()], total)
+        return (
+            linear is not None
+            and linear[1] == 0
+            and is_mixed_radix([(c, d.length) for d, c in linear[0].items()], total)
+        )
 
     def rotate(self, position: sympy.Expr, shift: sympy.Expr, length: sympy.Expr) -> sympy.Expr | None:
-        """`(position + shift) % length`, or None if that is no ring."""
+        """`(position + shift) % length`, or None if that is no roll."""
         position, is_static = self._merge_digits(position), shift.is_Integer and length.is_Integer
         if not is_static or self.axes(position) is not Axes.ROW or not self.counts_to(position, length):
             return None
         digit = self._digits.get(position)
-        if digit and digit.ring and digit.ring.length == length:
-            position, shift = digit.ring.position, digit.ring.shift + shift
-        ring = Ring(position, shift % length, length)
-        return self.symbol(Digit(Axes.ROW, sympy.S.One, length, ring)) if ring.shift else position
+        if digit and digit.roll and digit.roll.length == length:
+            position, shift = digit.roll.position, digit.roll.shift + shift
+        roll = Roll(position, shift % length, length)
+        return self.symbol(Digit(Axes.ROW, sympy.S.One, length, roll)) if roll.shift else position
 
     def unrotated(self, digits: list[Digit]) -> list[Digit] | None:
-        """`digits`, with those of each ring replaced by its position's. None if some ring is incomplete."""
-        rings = dict.fromkeys(digit.ring for digit in digits if digit.ring)
-        for ring in rings:
-            if tiles([(digit.divisor, digit.length) for digit in digits if digit.ring == ring], ring.length):
-                return self.unrotated([digit for digit in digits if digit.ring != ring] + self.digits(ring.position))
-        return None if rings else digits
+        """`digits`, with those of each roll replaced by its position's. None if some roll is incomplete."""
+        rolls = dict.fromkeys(digit.roll for digit in digits if digit.roll)
+        for roll in rolls:
+            if is_mixed_radix([(digit.divisor, digit.length) for digit in digits if digit.roll == roll], roll.length):
+                return self.unrotated([digit for digit in digits if digit.roll != roll] + self.digits(roll.position))
+        return None if rolls else digits
 
     def normalize(self, index: sympy.Expr) -> sympy.Expr:
         if not index.args or not self.digits(index):
@@ -200,11 +204,11 @@ class RowSpace:
                 return self._merge_digits(divided[0])
             if divided and (wrapped := self.divmod(divided[0], arguments[2])):
                 return self._merge_digits(wrapped[1])
-            if isinstance(index, ModularIndexing) and (rolled := self._as_part_of_a_ring(*arguments)) is not None:
+            if isinstance(index, ModularIndexing) and (rolled := self._as_part_of_a_roll(*arguments)) is not None:
                 return rolled
         return self._merge_digits(index.func(*arguments))
 
-    def _as_part_of_a_ring(self, shifted: sympy.Expr, divisor: sympy.Expr, length: sympy.Expr) -> sympy.Expr | None:
+    def _as_part_of_a_roll(self, shifted: sympy.Expr, divisor: sympy.Expr, length: sympy.Expr) -> sympy.Expr | None:
         """`shifted // divisor % length`, which wrapping at a multiple of `divisor * length` does not change."""
         shift, position = shifted.as_coeff_Add()
         period = sympy.Mul(*(digit.length for digit in self.digits(position)))
@@ -234,7 +238,7 @@ class RowSpace:
         for low, step in terms.items():
             for high, high_step in terms.items():
                 if (
-                    (low.axis, low.ring) == (high.axis, high.ring)
+                    (low.axis, low.roll) == (high.axis, high.roll)
                     and _equal(high.divisor, low.divisor * low.length)
                     and _equal(high_step, step * low.length)
                 ):
@@ -245,7 +249,7 @@ class RowSpace:
         sizevars = V.graph.sizevars
         origin = {s: sympy.S.Zero for s in index.free_symbols if s in self._digits or s.name[:3] == "ind"}
         fastest = [d for d in self.digits(index) if d.axis is axis and d.divisor == 1]
-        lowest = {self.symbol(d): sympy.S(self.stride(d.ring.position, axis) if d.ring else 1) for d in fastest}
+        lowest = {self.symbol(d): sympy.S(self.stride(d.roll.position, axis) if d.roll else 1) for d in fastest}
         return abs(sizevars.optimization_hint(index.xreplace(origin | lowest) - index.xreplace(origin)))
 
     def spell_out(self, index: sympy.Expr, names: dict[Axes, sympy.Expr]) -> sympy.Expr:
@@ -253,8 +257,8 @@ class RowSpace:
 
         def spelled(digit: Digit) -> sympy.Expr:
             whole, size = names[digit.axis], self.size(digit.axis)
-            if digit.ring:
-                position, shift, size = digit.ring
+            if digit.roll:
+                position, shift, size = digit.roll
                 whole = ModularIndexing(self.spell_out(position, names) + shift, 1, size)
             if _equal(digit.divisor * digit.length, size):
                 return FloorDiv(whole, digit.divisor)

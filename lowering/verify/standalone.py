@@ -10,9 +10,9 @@ import torch
 from torch._dynamo.device_interface import get_interface_for_device
 from torch._inductor.codecache import PyCodeCache
 
-from ..heuristics import Plan
-from .decisions import Templated
-from .render import KERNEL_NAME, render
+from ...heuristics import Plan
+from ..codegen.render import KERNEL_NAME, render
+from ..decisions import Templated
 
 DTYPES = {
     "*fp32": torch.float32,

@@ -7,15 +7,16 @@ import math
 import sympy
 from torch._inductor.virtualized import V
 
-from ..heuristics import Problem
-from .groups import RowGroup, is_transposed
-from .members import Access
-from .program import Axes, RowProgram, RowReduction
+from ...heuristics import Problem
+from ..fuse.axes import Axes
+from ..fuse.groups import RowGroup, is_transposed
+from ..fuse.placements import Access
+from .program import RowProgram, RowReduction
 
 
 def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Problem:
     space, hint = group.space, V.graph.sizevars.optimization_hint
-    accesses = dict.fromkeys(access for member in group.members for access in member.accesses)
+    accesses = dict.fromkeys(access for placement in group.placements for access in placement.accesses)
     written = {access.buffer for access in accesses if access.is_store}
     in_memory = [
         access

@@ -15,8 +15,8 @@ from torch._inductor.scheduler import SchedulerNode
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
-from .digits import Digit, RowSpace, Terms, tiles
-from .program import Axes
+from .axes import Axes
+from .digits import Digit, RowSpace, Terms, is_mixed_radix
 
 
 class Role(enum.Enum):
@@ -35,14 +35,14 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Loop:
+class LoopNest:
     """The loop nest of a node. A sum that Inductor split in two nodes is one loop again."""
 
     nodes: tuple[SchedulerNode, ...]
     body: LoopBody
 
     @classmethod
-    def of(cls, node: SchedulerNode) -> Loop | None:
+    def of(cls, node: SchedulerNode) -> LoopNest | None:
         buffer = node.node
         if not isinstance(buffer, ir.ComputedBuffer):
             return None
@@ -97,10 +97,10 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Member:
+class Placement:
     """A loop whose iterations map one to one onto the elements, rows or columns of a row space."""
 
-    loop: Loop
+    loop: LoopNest
     coordinates: tuple[sympy.Expr, ...]  # its loop variables, in digits
     role: Role
     axes: Axes  # what its results vary with
@@ -112,7 +112,7 @@ class Member:
         return self.loop.nodes[-1].min_order
 
 
-def placements(loop: Loop, space: RowSpace, known: Iterable[Access]) -> Iterator[Member]:
+def possible_placements(loop: LoopNest, space: RowSpace, known: Iterable[Access]) -> Iterator[Placement]:
     """The ways to run `loop` in `space`: in its natural order, or in step with one of the `known` accesses."""
     kept, reduced = loop.sizes[: loop.kept], loop.sizes[loop.kept :]
     tried: list[Sequence[sympy.Expr] | None] = [None]
@@ -134,12 +134,12 @@ def placements(loop: Loop, space: RowSpace, known: Iterable[Access]) -> Iterator
         if coordinates not in tried:
             tried.append(coordinates)
             assert coordinates is not None
-            if member := _member(loop, coordinates, space):
-                yield member
+            if placement := _placement(loop, coordinates, space):
+                yield placement
 
 
-def _in_step_with(loop: Loop, index: sympy.Expr, target: sympy.Expr, space: RowSpace) -> list[sympy.Expr] | None:
-    """Solve `index(loop variables) == target`. This only proposes coordinates; `_member` proves them."""
+def _in_step_with(loop: LoopNest, index: sympy.Expr, target: sympy.Expr, space: RowSpace) -> list[sympy.Expr] | None:
+    """Solve `index(loop variables) == target`. This only proposes coordinates; `_placement` proves them."""
     own, variables = loop.iterations
     solved = _solve(own.normalize(index.xreplace(variables)), target, own, space)
     # Variables that the access broadcasts over can only be the columns of a per-row value.
@@ -161,16 +161,16 @@ def _solve(index: sympy.Expr, target: sympy.Expr, own: RowSpace, space: RowSpace
         if (divided := space.divmod(rest, strides[digit])) is None:
             return None
         solved[digit], rest = divided
-    for ring in dict.fromkeys(digit.ring for digit in strides if digit.ring):
-        rolled = sympy.Add(*(digit.divisor * solved.pop(digit) for digit in strides if digit.ring == ring))
-        position = space.rotate(rolled, -ring.shift, ring.length)
-        if position is None or (unrolled := _solve(ring.position, position, own, space)) is None:
+    for roll in dict.fromkeys(digit.roll for digit in strides if digit.roll):
+        rolled = sympy.Add(*(digit.divisor * solved.pop(digit) for digit in strides if digit.roll == roll))
+        position = space.rotate(rolled, -roll.shift, roll.length)
+        if position is None or (unrolled := _solve(roll.position, position, own, space)) is None:
             return None
         solved |= unrolled
     return solved if rest == 0 else None
 
 
-def _member(loop: Loop, coordinates: Sequence[sympy.Expr], space: RowSpace) -> Member | None:
+def _placement(loop: LoopNest, coordinates: Sequence[sympy.Expr], space: RowSpace) -> Placement | None:
     if not all(space.counts_to(*each) for each in zip(coordinates, loop.sizes, strict=True)):
         return None
     kept, reduced = (
@@ -184,7 +184,7 @@ def _member(loop: Loop, coordinates: Sequence[sympy.Expr], space: RowSpace) -> M
         return [digit for digit in digits if digit.axis is axis]
 
     def covers(axis: Axes, digits: list[Digit]) -> bool:
-        return tiles([(digit.divisor, digit.length) for digit in on(axis, digits)], space.size(axis))
+        return is_mixed_radix([(digit.divisor, digit.length) for digit in on(axis, digits)], space.size(axis))
 
     all_rows, all_columns = covers(Axes.ROW, kept + reduced), covers(Axes.COLUMN, kept + reduced)
     if bool(reduced) != bool(loop.reduction_type):
@@ -201,17 +201,17 @@ def _member(loop: Loop, coordinates: Sequence[sympy.Expr], space: RowSpace) -> M
         role, axes = Role.AFTER_COLUMN_SUM, Axes.COLUMN
     else:
         return None
-    if axes is Axes.COLUMN and any(d.ring for each in coordinates[: loop.kept] for d in space.digits(each)):
+    if axes is Axes.COLUMN and any(d.roll for each in coordinates[: loop.kept] for d in space.digits(each)):
         return None  # the finishing kernel knows its segment, but no row to rotate
     values = dict(zip(loop.body.var_ranges, coordinates, strict=True))
     accesses = [dataclasses.replace(a, index=space.normalize(a.index.xreplace(values))) for a in loop.accesses]
-    return Member(loop, tuple(coordinates), role, axes, segment, tuple(accesses))
+    return Placement(loop, tuple(coordinates), role, axes, segment, tuple(accesses))
 
 
 def _joined(digits: list[Digit]) -> Digit | None:
     """The one digit that adjacent `digits` amount to."""
     length = sympy_product(digit.length for digit in digits)
     for lowest in digits:
-        if tiles([(digit.divisor / lowest.divisor, digit.length) for digit in digits], length):
+        if is_mixed_radix([(digit.divisor / lowest.divisor, digit.length) for digit in digits], length):
             return lowest._replace(length=length)
     return None

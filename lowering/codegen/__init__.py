@@ -1,0 +1,1 @@
+"""From a program and a plan to kernels and their launches."""

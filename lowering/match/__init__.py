@@ -1,0 +1,1 @@
+"""From an FX graph to tags on the reductions of its norms."""

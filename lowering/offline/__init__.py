@@ -1,0 +1,1 @@
+"""A GPU's code on a machine without that GPU."""

@@ -1,0 +1,1 @@
+"""From a device to a verdict: the templates, run outside a user's graph."""
