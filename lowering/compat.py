@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+from torch._inductor import config, utils
 from torch._inductor.runtime.triton_heuristics import FixedGrid
+from torch._inductor.virtualized import V
 
-from ..heuristics import Plan
+from ..heuristics import DeviceProfile, Plan
 
 
 def share_stream(scheduler: Any, first: Any, second: Any) -> bool:
@@ -25,12 +28,27 @@ def grid_as_arguments() -> dict[str, Any]:
     return FixedGrid.setup_grid_as_args()
 
 
+def is_batch_invariant() -> bool:
+    return getattr(config, "batch_invariant", False)
+
+
+def wants_eager_reduction_order() -> bool:
+    return getattr(config, "strict_reduction", False)
+
+
+def usable(profile: DeviceProfile) -> DeviceProfile:
+    """`profile`, less what this graph's kernels cannot ask for."""
+    # The C++ wrapper, and so AOTInductor, builds SPIR-V as it loads it, with no flag for the register mode.
+    is_built_bare = profile.is_intel and V.graph.cpp_wrapper and utils.XPU_KERNEL_FORMAT == "spv"
+    return replace(profile, has_large_grf=False) if is_built_bare else profile
+
+
 def backend_options(device_type: str, plan: Plan, is_finishing: bool) -> dict[str, Any]:
     """The plan's sub-group size and register mode, as `triton.compile` takes them."""
-    if device_type == "xpu":
-        # Intel's names since Triton 3.6, the release of torch 2.11. "default" is the small register file,
-        # with a rebuild for the large one should the kernel spill after all.
-        is_large = plan.registers.large_grf and not is_finishing
-        return {"warp_size": plan.warp_size, "grf_mode": "256" if is_large else "default"}
-    # A grid of one wave counts on all of its programs being resident at once.
-    return {"maxnreg": plan.registers.per_lane} if plan.sum_stages == 2 and not is_finishing else {}
+    if device_type != "xpu":
+        # A grid of one wave counts on all of its programs being resident at once.
+        return {"maxnreg": plan.registers.per_lane} if plan.sum_stages == 2 and not is_finishing else {}
+    # Intel's names since Triton 3.6, the release of torch 2.11. "default" is the small register file, with a
+    # rebuild for the large one should the kernel spill after all. More than 32 warps could not launch then.
+    mode = "256" if plan.registers.large_grf else "128" if any(c.num_warps > 32 for c in plan.configs) else "default"
+    return {"warp_size": plan.warp_size, "grf_mode": "default" if is_finishing else mode}

@@ -14,7 +14,7 @@ import torch._inductor.config
 if TYPE_CHECKING:
     from ..heuristics import DeviceProfile, Plan, Problem
     from .codegen.render import Rendering
-    from .match.patterns import Norm
+    from .match.tags import Norm
     from .trace.program import RowProgram
     from .trace.signature import KernelEnvironment
 

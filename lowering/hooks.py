@@ -1,35 +1,81 @@
-"""The places where the plugin enters Inductor. All of them are installed, or none."""
+"""The places where the plugin enters Inductor. All of them are installed, or none.
+
+`docs/architecture.md` says why each is needed.
+"""
 
 from __future__ import annotations
 
-import copy
+import contextvars
 import functools
 import inspect
 import sys
-import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._inductor import codecache, ir
+from torch._inductor import codecache
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.codegen.wrapper import EfficientPeakEstimate
 from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler
-from torch._inductor.virtualized import V
 
 from .. import config
-from . import identity, profiles
+from . import fallback, identity, profiles
 from .codegen import peaks
 from .codegen.batches import form_batches
 from .codegen.emit import emit
-from .match import patterns
-from .match.hints import lay_out_saved_rows
+from .match import hints, tags
 from .match.matching import match_norms
 from .scheduling import FusedNorm, form_row_groups
 from .verify import selfcheck
 
 _installed = False
+_has_matched = False  # a backward compiles late, maybe after the plugin was switched off
+_in_tagged_graph = contextvars.ContextVar("in_tagged_graph", default=False)
+
+
+@dataclass(frozen=True)
+class Hook:
+    owner: Any
+    name: str
+    parameters: tuple[str, ...]  # each list of them that a supported release has
+    wrapper: Callable[..., Any]  # takes the stock function, then its arguments
+    is_needed: Callable[[], bool] = _in_tagged_graph.get  # otherwise the call passes straight through
+
+    def check(self) -> None:
+        found = " ".join(inspect.signature(getattr(self.owner, self.name)).parameters)
+        if found not in self.parameters:
+            raise RuntimeError(f"Inductor's {self.name} takes ({found}) in torch {torch.__version__}, which is new")
+
+    def install(self) -> None:
+        stock = getattr(self.owner, self.name)
+
+        @functools.wraps(stock)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return self.wrapper(stock, *args, **kwargs) if self.is_needed() else stock(*args, **kwargs)
+
+        setattr(self.owner, self.name, wrapped)
+
+
+def hook_points() -> list[Hook]:
+    compile_fx = sys.modules["torch._inductor.compile_fx"]  # not yet an attribute while it is being imported
+    compile_parameters = (
+        "gm example_inputs inputs_to_check graph_kwargs",
+        "gm example_inputs inputs_to_check compile_region_name graph_kwargs",
+    )
+    key_parameters = ("self gm example_inputs fx_kwargs inputs_to_check",)
+    return [
+        Hook(compile_fx, "joint_graph_passes", ("graph input_device",), _match_after, lambda: config.enabled),
+        Hook(codecache.FxGraphHashDetails, "__init__", key_parameters, _extend_cache_key, _may_have_tags),
+        Hook(compile_fx, "fx_codegen_and_compile", compile_parameters, _compile_with_fallback, _may_have_tags),
+        Hook(GraphLowering, "run", ("self args",), _hint_before),
+        Hook(GraphLowering, "run_node", ("self n",), _keep_reductions_whole),
+        Hook(Scheduler, "fuse_nodes", ("self nodes",), _group_before),
+        Hook(Scheduler, "_codegen", ("self nodes",), _batch_before),
+        Hook(TritonScheduling, "codegen_mix_order_reduction", ("self node",), _emit_ours),
+        Hook(EfficientPeakEstimate, "__init__", ("self",), _tighten_after),
+    ]
 
 
 def is_installed() -> bool:
@@ -38,72 +84,69 @@ def is_installed() -> bool:
 
 def install() -> None:
     global _installed
-    if _installed:
-        return
-    compile_fx = sys.modules["torch._inductor.compile_fx"]  # not yet an attribute while it is being imported
-    # Each with the leading parameters that our wrapper relies on.
-    points: list[tuple[Any, str, tuple[str, ...], Callable[..., Any]]] = [
-        (compile_fx, "joint_graph_passes", ("graph",), _match_after),
-        (GraphLowering, "run", ("self",), _lay_out_before),
-        (ir.Reduction, "num_splits", ("device",), _keep_rows_whole),
-        (Scheduler, "fuse_nodes", ("self", "nodes"), _group_before),
-        (Scheduler, "_codegen", ("self", "nodes"), _batch_before),
-        (TritonScheduling, "codegen_mix_order_reduction", ("self", "node"), _emit_ours),
-        (EfficientPeakEstimate, "__init__", ("self",), _tighten_after),
-        (compile_fx, "fx_codegen_and_compile", ("gm",), _retry_with_stock),
-        (codecache.FxGraphHashDetails, "__init__", ("self", "gm", "example_inputs"), _extend_cache_key),
-    ]
-    for owner, name, expected, _ in points:
-        found = tuple(inspect.signature(getattr(owner, name)).parameters)
-        if found[: len(expected)] != expected:
-            raise RuntimeError(f"Inductor's {name} takes {found} in torch {torch.__version__}, not {expected}")
-    for owner, name, _, wrapper in points:
-        is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-        wrapped = _around(getattr(owner, name), wrapper)
-        setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
-    _installed = True
+    if not _installed:
+        points = hook_points()
+        for hook in points:
+            hook.check()
+        for hook in points:
+            hook.install()
+        _installed = True
 
 
-def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(stock, *args, **kwargs)
-
-    return wrapped
-
-
-def _step_aside(stage: str, error: Exception) -> None:
-    if config.strict:
-        raise error
-    warnings.warn(
-        f"inductor-xpu-norm failed while {stage}, so stock Inductor compiles this graph: "
-        f"{type(error).__name__}: {str(error)[:500]}. Please report the output of `inductor-xpu-norm doctor`, "
-        "and the traceback that INDUCTOR_XPU_NORM_STRICT=1 gives.",
-        stacklevel=2,
-    )
+def _may_have_tags() -> bool:
+    return config.enabled or _has_matched
 
 
 def _match_after(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    global _has_matched
     module = stock(*args, **kwargs)
-    if config.enabled:
-        try:
-            match_norms(module, selfcheck.is_trusted)
-        except Exception as error:
-            patterns.untag(module.graph)
-            _step_aside("matching norms", error)
+    try:
+        _has_matched |= match_norms(module, selfcheck.is_trusted)
+    except Exception as error:
+        fallback.step_aside("matching norms", error)
     return module
 
 
-def _lay_out_before(stock: Callable[..., Any], graph: GraphLowering, *args: Any) -> Any:
-    lay_out_saved_rows(graph)
+def _extend_cache_key(
+    stock: Callable[..., Any], details: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Both the FX-graph and the AOTAutograd cache hash every attribute of `details`."""
+    stock(details, gm, example_inputs, *args, **kwargs)
+    try:
+        # The tags say what the forward decided, whatever the settings are by now.
+        tagged = [node.name for graph in tags.graphs_in(gm) for node in tags.tagged(graph)]
+        if tagged or (config.enabled and type(details) is not codecache.FxGraphHashDetails):
+            devices = {each.device for each in example_inputs if isinstance(each, torch.Tensor)}
+            gpus = sorted(identity.of_device(device) for device in devices if profiles.is_supported(device))
+            details.inductor_xpu_norm = (identity.of_source(), gpus, tagged)
+    except Exception as error:
+        if config.strict:
+            raise
+        raise codecache.BypassFxGraphCache(f"inductor-xpu-norm cannot extend the key: {error!r}") from error
+
+
+def _compile_with_fallback(stock: Callable[..., Any], gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    def compile_graph(has_tags: bool) -> Any:
+        token = _in_tagged_graph.set(has_tags)
+        try:
+            return stock(gm, *args, **kwargs)
+        finally:
+            _in_tagged_graph.reset(token)
+
+    return fallback.compile_or_step_aside(compile_graph, gm)
+
+
+def _hint_before(stock: Callable[..., Any], graph: GraphLowering, *args: Any) -> Any:
+    hints.apply_to_lowering(graph)
     return stock(graph, *args)
 
 
-def _keep_rows_whole(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _keep_reductions_whole(stock: Callable[..., Any], graph: GraphLowering, n: torch.fx.Node) -> Any:
     """Inductor would split a few wide rows into two reductions. Our plan decides that for a norm."""
-    hint, split = stock(*args, **kwargs)
-    node = getattr(V.graph, "current_node", None)
-    return (hint, 1) if node is not None and patterns.TAG in node.meta else (hint, split)
+    if tags.TAG not in n.meta:
+        return stock(graph, n)
+    with torch._inductor.config.patch(split_reductions=False):
+        return stock(graph, n)
 
 
 def _group_before(stock: Callable[..., Any], scheduler: Scheduler, nodes: list[Any]) -> Any:
@@ -122,43 +165,3 @@ def _emit_ours(stock: Callable[..., Any], scheduling: TritonScheduling, node: An
 def _tighten_after(stock: Callable[..., Any], estimate: EfficientPeakEstimate) -> None:
     stock(estimate)
     peaks.tighten(estimate)
-
-
-def _retry_with_stock(stock: Callable[..., Any], gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    return compile_or_step_aside(lambda module: stock(module, *args, **kwargs), gm)
-
-
-def compile_or_step_aside(compile_graph: Callable[[torch.fx.GraphModule], Any], module: torch.fx.GraphModule) -> Any:
-    """If a graph with norms fails to compile, compile it again as stock. If that fails too, it was not us."""
-    modules = [each for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
-    if config.strict or not any(patterns.tags(each.graph) for each in modules):
-        return compile_graph(module)
-    untouched = [copy.deepcopy(each.graph) for each in modules]  # lowering rewrites them in place
-    context = torch._guards.TracingContext.try_get()
-    strides = list(context.output_strides or ()) if context else []
-    try:
-        return compile_graph(module)
-    except Exception as error:
-        ours = error
-    if context and context.output_strides:
-        context.output_strides[:] = strides
-    for each, graph in zip(modules, untouched, strict=True):
-        patterns.untag(graph)
-        each.graph = graph
-    compiled = compile_graph(module)
-    _step_aside("generating kernels", ours)
-    return compiled
-
-
-def _extend_cache_key(
-    stock: Callable[..., Any], details: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any
-) -> None:
-    """Both the FX-graph and the AOTAutograd cache hash every attribute of `details`."""
-    stock(details, gm, example_inputs, *args, **kwargs)
-    # A backward compiles late, maybe under other settings. Its tags say what the forward decided.
-    modules = [each for each in gm.modules() if isinstance(each, torch.fx.GraphModule)] if gm else []
-    tagged = [name for each in modules for name, _ in patterns.tags(each.graph)]
-    if tagged or (config.enabled and type(details) is not codecache.FxGraphHashDetails):
-        devices = {each.device for each in example_inputs if isinstance(each, torch.Tensor)}
-        gpus = sorted(identity.of_device(device) for device in devices if profiles.is_supported(device))
-        details.inductor_xpu_norm = (identity.of_source(), gpus, tagged)

@@ -1,7 +1,6 @@
 """Form the row groups of a graph, ahead of Inductor's own fusion.
 
-A group is grown, traced and planned before anything in the scheduler changes. So a norm that we hand back
-gets all of stock's scheduling, and stock fuses whatever our groups leave.
+Stock fuses whatever our groups leave.
 """
 
 from __future__ import annotations
@@ -20,13 +19,13 @@ from torch._inductor.scheduler import (
     Scheduler,
     SchedulerNode,
 )
-from torch._inductor.virtualized import V
 
 from .. import heuristics
 from ..heuristics import DeviceProfile, Plan, Problem
 from . import compat, decisions, profiles
+from .fallback import HandBack
 from .fuse.groups import FusionContext, RowGroup
-from .match.patterns import TAG, Norm
+from .match.tags import TAG, Norm
 from .trace.describe import problem_of
 from .trace.program import RowProgram
 from .trace.tracer import Unsupported, trace
@@ -81,31 +80,33 @@ def form_row_groups(scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> lis
         return nodes
     context = FusionContext(scheduler, nodes)
     fused_of: dict[BaseSchedulerNode, FusedNorm] = {}
+    handed_back: set[int] = set()
     for seed, norm in seeds.items():
-        if seed not in context.free:
+        if seed not in context.free or norm.number in handed_back:
             continue
         try:
             planned = _plan_group(seed, context)
         except Unsupported as error:
             decisions.record(decisions.HandedBack(norm, str(error)))
+            handed_back.add(norm.number)
             continue
         fused = FusedNorm(scheduler, planned)
         context.free.difference_update(planned.group.nodes)
         context.cycles.contract(planned.group.nodes, fused)
         fused_of.update(dict.fromkeys(planned.group.nodes, fused))
+    if handed_back:
+        raise HandBack(handed_back)
     for node, fused in fused_of.items():
         scheduler.name_to_fused_node[node.get_name()] = fused
         compat.inherit_stream(scheduler, fused, node)
     return scheduler.topological_sort_schedule(list(dict.fromkeys(fused_of.get(node, node) for node in nodes)))
 
 
-def _plan_group(
-    seed: SchedulerNode, context: FusionContext, excluded: frozenset[SchedulerNode] = frozenset()
-) -> PlannedGroup:
+def _plan_group(seed: SchedulerNode, context: FusionContext) -> PlannedGroup:
     loop = context.loop(seed)
     assert loop is not None, "norms are never split by Inductor"
     group = RowGroup(loop, context)
-    group.grow(excluded)
+    group.grow()
     names = {node.get_name() for node in group.nodes}
     removed = {
         name
@@ -113,15 +114,8 @@ def _plan_group(
         for name in node.get_buffer_names()
         if context.scheduler.can_buffer_be_removed_through_fusion(name, names)
     }
-    profile = profiles.profile_of(group.device)
-    try:
-        program, printer = trace(group, removed)
-    except Unsupported as error:
-        # Stock fuses that neighbour, so it is the better choice, unless it would now leave the device idle.
-        rows, width = (V.graph.sizevars.optimization_hint(s) for s in seed.group[1])
-        if error.placement and seed not in error.placement.loop.nodes and heuristics.has_few_rows(profile, rows, width):
-            return _plan_group(seed, context, excluded | set(error.placement.loop.nodes))
-        raise
+    profile = compat.usable(profiles.profile_of(group.device))
+    program, printer = trace(group, removed)
     problem = problem_of(group, program, removed)
     plan = heuristics.plan(profile, problem, shortlist=_shortlist_length(profile))
     norms = tuple(dict.fromkeys(norm for node in group.nodes if (norm := norm_of(node))))
@@ -129,7 +123,7 @@ def _plan_group(
 
 
 def _shortlist_length(profile: DeviceProfile) -> int:
-    if inductor_config.deterministic or torch.are_deterministic_algorithms_enabled():
+    if inductor_config.deterministic or compat.is_batch_invariant() or torch.are_deterministic_algorithms_enabled():
         return 1
     if inductor_config.max_autotune or inductor_config.max_autotune_pointwise:
         return heuristics.WIDE_SHORTLIST

@@ -42,11 +42,12 @@ def test_python_started_in_a_clone_finds_the_whole_package():
     assert found.splitlines() == [str(clone / "lowering"), str(clone / "templates")]
 
 
-def test_changed_hook_points_leave_stock_whole(tmp_path):
-    code = """
+@pytest.mark.parametrize("parameters", ["something_new, nodes", "nodes, something_new=None"])
+def test_changed_hook_points_leave_stock_whole(tmp_path, parameters):
+    code = f"""
 import inductor_xpu_norm, torch._inductor.compile_fx as compile_fx
 from torch._inductor.scheduler import Scheduler
-Scheduler.fuse_nodes = lambda self, something_new, nodes: nodes
+Scheduler.fuse_nodes = lambda self, {parameters}: nodes
 before = compile_fx.joint_graph_passes
 assert not inductor_xpu_norm.install()
 assert compile_fx.joint_graph_passes is before

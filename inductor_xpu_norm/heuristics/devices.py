@@ -27,6 +27,7 @@ class DeviceProfile:
     cache_bytes: int  # last level
     bandwidth_gbs: float
     has_fp64: bool = True
+    has_large_grf: bool = True  # Intel's large register file can be asked for
     max_group_size: int = 1024
     shortlist: int = 4  # configs that the autotuner times: the rules are only modelled on Intel
     waves: int | None = 2  # bounds a grid without column sums; None leaves the blocks to the hardware scheduler

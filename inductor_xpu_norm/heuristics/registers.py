@@ -15,7 +15,8 @@ def register_modes(profile: DeviceProfile, warp_size: int) -> list[RegisterMode]
     warps = profile.engines_per_core * profile.warps_per_engine
     if profile.is_intel:
         per_lane = 128 * profile.register_bytes // (4 * warp_size)
-        return [RegisterMode(per_lane, warps), RegisterMode(2 * per_lane, warps // 2, large_grf=True)]
+        large = RegisterMode(2 * per_lane, warps // 2, large_grf=True)
+        return [RegisterMode(per_lane, warps), *[large] * profile.has_large_grf]
     # Each of NVIDIA's schedulers shares 512 registers a lane among its warps, in steps of 8.
     resident = [count for count in (16, 12, 10, 8, 6, 5, 4, 3, 2) if count <= profile.warps_per_engine]
     return [RegisterMode(min(255, 512 // count // 8 * 8), count * profile.engines_per_core) for count in resident]

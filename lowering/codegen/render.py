@@ -169,7 +169,7 @@ def _launch(
             words=words,
             arities=sorted({int(word[4:]) for word in words if re.fullmatch(r"add_\d+", word)}),
             configs=repr(shortlist),
-            triton_meta=repr(triton_meta),
+            triton_meta=triton_meta,
             inductor_meta=repr(inductor_meta),
             name=KERNEL_NAME,
             parameters=[argument.name for argument in arguments] + [f"{name}: tl.constexpr" for name in constants],

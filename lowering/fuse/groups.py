@@ -56,11 +56,11 @@ class RowGroup:
         self._accesses: dict[str, list[tuple[Placement, Access]]] = defaultdict(list)
         self._add(next(possible_placements(seed, self.space, [])))
 
-    def grow(self, excluded: frozenset[SchedulerNode] = frozenset()) -> None:
+    def grow(self) -> None:
         # What follows a column sum joins last, when it is known which of its operands the group computes.
         for roles in (set(Role) - {Role.AFTER_COLUMN_SUM}, {Role.AFTER_COLUMN_SUM}):
             # A node can become admissible once the nodes between it and the group have joined.
-            while any([self._admit(node, roles) for node in self._neighbours() if node not in excluded]):  # noqa: C419
+            while any([self._admit(node, roles) for node in self._neighbours()]):  # noqa: C419
                 pass
 
     def _add(self, placement: Placement) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 import torch._functorch.config
@@ -17,34 +17,62 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .patterns import BY_ROWS, TAG, Found, tags, uncast
+from .patterns import Found, uncast
+from .tags import TAG, tagged
 
 aten = torch.ops.aten
 
-_SAVE, _MATERIALIZE = "recompute", "inductor_realize_to_strides"
+_POLICY = "recompute"  # the partitioner's key
+# Our own keys. Each holds the numbers of the norms that ask, and counts while one of those is tagged.
+_MATERIALIZE, _BY_ROWS = "inductor_xpu_norm_materialize", "inductor_xpu_norm_by_rows"
+_INEXPRESSIBLE = {
+    *(aten._softmax, aten._log_softmax, aten.argmax, aten.argmin, aten.max, aten.min, aten.sort, aten.bucketize),
+    *(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.prod),
+}
 _ANGLES = {aten.sin.default, aten.cos.default}
 _REARRANGING = {aten.permute.default, aten.view.default, aten.slice.Tensor, aten.cat.default}
 
 
-def hints_for(norms: list[Found]) -> list[tuple[Node, str, Any]]:
-    """Each hint is a node, a key of its metadata and the value."""
+@dataclass(frozen=True)
+class Hint:
+    node: Node
+    request: CheckpointPolicy | str
+    asker: int
+
+    def attach(self) -> None:
+        if isinstance(self.request, CheckpointPolicy):
+            self.node.meta[_POLICY] = self.request
+        else:
+            self.node.meta[self.request] = {*self.node.meta.get(self.request, ()), self.asker}
+
+
+def hints_for(norms: list[Found]) -> list[Hint]:
     outputs = {node for found in norms for node in found.scaled}
-    hints: list[tuple[Node, str, Any]] = []
     unstored: set[Node] = set()
-    for found in norms:
-        stream = _residual_stream(found, outputs)
-        if stream and _is_trained(found):
-            # The partitioner would save the normalized copy, or the terms of the sum.
-            hints.append((stream, _SAVE, CheckpointPolicy.MUST_SAVE))
-            hints += ((copy, _SAVE, CheckpointPolicy.MUST_RECOMPUTE) for copy in _normalized_copies(found))
-        elif stream and _is_worth_storing(stream, unstored):
-            hints.append((stream, _MATERIALIZE, True))
-        elif stream:
-            unstored.add(stream)
-        hints += ((table, _MATERIALIZE, True) for table in _rotary_tables(found))
-        if found.norm.dims == (found.value.dim() - 1,):
-            hints += ((node, BY_ROWS, True) for node in (found.data, *found.scaled))
-    return hints
+    return [Hint(*each, found.norm.number) for found in norms for each in _requests(found, outputs, unstored)]
+
+
+def _requests(found: Found, outputs: set[Node], unstored: set[Node]) -> Iterator[tuple[Node, CheckpointPolicy | str]]:
+    stream = _residual_stream(found, outputs)
+    if stream and _is_trained(found):
+        # The partitioner would save the normalized copy, or the terms of the sum.
+        if not _may_be_handed_back(found):
+            yield stream, CheckpointPolicy.MUST_SAVE
+            yield from ((copy, CheckpointPolicy.MUST_RECOMPUTE) for copy in _normalized_copies(found))
+    elif stream and _is_worth_storing(stream, unstored):
+        yield stream, _MATERIALIZE
+    elif stream:
+        unstored.add(stream)
+    yield from ((table, _MATERIALIZE) for table in _rotary_tables(found))
+    if found.norm.dims == (found.value.dim() - 1,):
+        yield from ((node, _BY_ROWS) for node in (found.data, *found.scaled))
+
+
+def _may_be_handed_back(found: Found) -> bool:
+    """Whether it borders on an op that the templates lack. What the partitioner was told cannot be taken back."""
+    nearby = [node for start in (found.data, *found.scaled) for node in (start, *_reachable(start, 6, upstream=False))]
+    spellings = (user.meta.get("original_aten") for node in nearby for user in node.users)
+    return any(getattr(op, "overloadpacket", None) in _INEXPRESSIBLE for op in spellings)
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -73,7 +101,7 @@ def _residual_stream(found: Found, norm_outputs: set[Node]) -> Node | None:
     while stream.target is aten.permute.default:
         stream = uncast(stream.args[0])
     is_users_choice = (
-        _SAVE in stream.meta or _SAVE in found.root.meta or torch._functorch.config.activation_memory_budget < 1
+        _POLICY in stream.meta or _POLICY in found.root.meta or torch._functorch.config.activation_memory_budget < 1
     )
     if stream.target is not aten.add.Tensor or is_users_choice:
         return None
@@ -128,7 +156,16 @@ def _rotary_tables(found: Found) -> Iterator[Node]:
                 yield table
 
 
-def lay_out_saved_rows(graph: GraphLowering) -> None:
+def apply_to_lowering(graph: GraphLowering) -> None:
+    norms = [node.meta[TAG] for node in tagged(graph.module.graph)]
+    numbers = {norm.number for norm in norms}
+    for node in graph.module.graph.nodes:
+        if numbers.intersection(node.meta.get(_MATERIALIZE, ())):
+            node.meta["inductor_realize_to_strides"] = True
+    _lay_out_saved_rows(graph, {norm.shape for norm in norms if norm.dims == (len(norm.shape) - 1,)}, numbers)
+
+
+def _lay_out_saved_rows(graph: GraphLowering, by_rows: set[tuple[str, ...]], numbers: set[int]) -> None:
     """Have a norm's input saved with contiguous rows.
 
     Inductor gives a saved tensor eager's strides, or channels-last ones whatever its dimensions mean. After a
@@ -138,7 +175,6 @@ def lay_out_saved_rows(graph: GraphLowering) -> None:
     if not config.keep_output_stride or graph.is_backward or graph.is_inference or is_subgraph:
         return
     output = graph.module.graph.output_node()
-    by_rows = {norm.shape for _, norm in tags(graph.module.graph) if norm.dims == (len(norm.shape) - 1,)}
     for node in output.all_input_nodes if by_rows and "user_visible_output_idxs" in output.meta else ():
         value = node.meta.get("val")
         if not isinstance(value, torch.Tensor) or node in graph.user_visible_output_strides:
@@ -147,6 +183,7 @@ def lay_out_saved_rows(graph: GraphLowering) -> None:
             graph.nodes_prefer_channels_last.discard(node)
         # Other kinds of user may rely on eager's strides, which they read from this metadata.
         is_free = all(user is output or _is_pointwise(user) or TAG in user.meta for user in node.users)
-        if node.meta.get(BY_ROWS) and is_free and _is_pointwise(node) and not has_free_symbols(value):
+        is_asked = numbers.intersection(node.meta.get(_BY_ROWS, ()))
+        if is_asked and is_free and _is_pointwise(node) and not has_free_symbols(value):
             with value.fake_mode:
                 node.meta["val"] = torch.empty(value.shape, dtype=value.dtype, device=value.device)

@@ -11,28 +11,32 @@ from torch._inductor import config as inductor_config
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .. import decisions, profiles
+from .. import compat, decisions, profiles
 from . import patterns
 from .hints import hints_for
 from .patterns import Found
+from .tags import TAG
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def match_norms(module: GraphModule, is_trusted: Callable[[torch.device], bool]) -> None:
-    """`is_trusted` says whether the templates have passed their self-check on a device."""
+def match_norms(module: GraphModule, is_trusted: Callable[[torch.device], bool]) -> bool:
+    """Whether any was tagged. `is_trusted` says if the templates have passed their self-check on a device."""
     accepted = []
     for found in patterns.find_norms(module.graph):
         reason = _reason_to_decline(found, is_trusted)
         decisions.record(decisions.Matched(found.norm, declined=reason))
         if reason is None:
             accepted.append(found)
-    hints = hints_for(accepted)
-    patterns.tag(module.graph, accepted)
-    for node, key, value in hints:
-        node.meta[key] = value
+    # All is worked out before the graph is touched, so an error leaves nothing behind.
+    hints, reductions = hints_for(accepted), patterns.reductions_of(module.graph, accepted)
+    for node, norm in reductions.items():
+        node.meta[TAG] = norm
+    for hint in hints:
+        hint.attach()
     if accepted:
         counters["inductor_xpu_norm"]["matched"] += len(accepted)
+    return bool(accepted)
 
 
 def _reason_to_decline(found: Found, is_trusted: Callable[[torch.device], bool]) -> str | None:
@@ -45,6 +49,8 @@ def _reason_to_decline(found: Found, is_trusted: Callable[[torch.device], bool])
         return "Inductor's backend for this device is not Triton"
     if not inductor_config.triton.codegen_upcast_to_fp32:
         return "Inductor is set to compute in half precision"
+    if compat.wants_eager_reduction_order():
+        return "Inductor is set to reduce in eager's order"
     if value.dtype not in _DTYPES:
         return f"it computes in {value.dtype}"
     if statically_known_true(value.numel() == 0):

@@ -25,10 +25,10 @@ from torch._inductor.pattern_matcher import (
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from .tags import Norm
+
 aten, prims = torch.ops.aten, torch.ops.prims
 
-TAG = "inductor_xpu_norm"  # on a norm's reductions
-BY_ROWS = "inductor_xpu_norm_by_rows"  # on tensors that its kernels read row by row
 _CASTS = {prims.convert_element_type.default, aten.alias.default, aten.clone.default, aten.detach.default}
 _VIEWS = {aten.view.default, aten.reshape.default, aten.unsqueeze.default, aten.expand.default}
 _MULTIPLY = {aten.mul.Tensor, aten.mul.Scalar}
@@ -38,19 +38,6 @@ _SUMS = {aten.sum.dim_IntList, aten.mean.dim}
 _VARIANCES = {aten.var_mean.correction, aten.var.correction}
 _numbers = itertools.count()
 _OTHER_NORMS = re.compile("batch_norm|group_norm|instance_norm|weight_norm")
-
-
-@dataclass(frozen=True)
-class Norm:
-    """The tag on the reductions of one norm."""
-
-    number: int  # unique in this process
-    kind: str  # "layer_norm" or "rms_norm"
-    shape: tuple[str, ...]
-    dims: tuple[int, ...]
-    module: str
-    source: str
-    is_backward: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,30 +69,21 @@ def find_norms(graph: Graph) -> list[Found]:
     return sorted({each.statistic: each for each in found}.values(), key=lambda each: each.root)
 
 
-def tag(graph: Graph, norms: list[Found]) -> None:
-    """Tag each norm's statistic, and the row sums that autograd derived from its nodes."""
+def reductions_of(graph: Graph, norms: list[Found]) -> dict[Node, Norm]:
+    """Each norm's statistic, and the row sums that autograd derived from its nodes, with the tag for each."""
+    reductions = {}
     by_sequence: dict[int, list[Found]] = {}
     for found in norms:
         for reduction in _forward_reductions(found):
-            reduction.meta[TAG] = found.norm
+            reductions[reduction] = found.norm
         for node in (found.root, *found.scaled, *_between(found)):
             by_sequence.setdefault(node.meta.get("seq_nr", -1), []).append(found)
     by_sequence.pop(-1, None)
     for node in (node for target in _SUMS for node in graph.find_nodes(op="call_function", target=target)):
         for found in by_sequence.get(node.meta.get("seq_nr"), []):
             if node.meta.get("partitioner_tag") == "is_backward" and _reduces_like(node, found):
-                node.meta[TAG] = dataclasses.replace(found.norm, is_backward=True)
-
-
-def untag(graph: Graph) -> None:
-    for node in graph.nodes:
-        node.meta.pop(TAG, None)
-        node.meta.pop(BY_ROWS, None)
-
-
-def tags(graph: Graph) -> list[tuple[str, Norm]]:
-    """Each tagged node's name, with its tag."""
-    return [(node.name, node.meta[TAG]) for node in graph.nodes if TAG in node.meta]
+                reductions[node] = dataclasses.replace(found.norm, is_backward=True)
+    return reductions
 
 
 def _norm_under(root: Node) -> Found | None:

@@ -106,18 +106,6 @@ def test_a_consumer_that_reads_other_rows_waits_for_the_kernel():
     check(function, randn(48, 48), randn(48), randn(48))
 
 
-def test_a_group_that_we_cannot_express_gets_stocks_scheduling_back():
-    def function(x, w):
-        return llama(x, w).argmax(-1)
-
-    inputs = torch.zeros(64, 48), torch.zeros(48)
-    sources, outcome = generate(function, *inputs)
-    assert not outcome.kernels and "argmax" in outcome.declined[0]
-    torch._dynamo.reset()
-    with config.patch(enabled=False):
-        assert launches(sources[0]) == launches(generate(function, *inputs)[0][0])
-
-
 def test_two_blocks_with_a_shared_weight():
     def function(x, w, b, m):
         for _ in range(2):
