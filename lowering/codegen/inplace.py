@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import re
-
 from torch._inductor import config as inductor_config
 from torch._inductor import ir
 from torch._inductor.codegen.wrapper import can_match_buffer_size
@@ -12,6 +10,7 @@ from torch._inductor.virtualized import V
 
 from ..fuse.axes import Axes
 from ..scheduling import FusedNorm
+from ..trace.ops import Load, Store
 from ..trace.program import RowProgram
 
 
@@ -68,9 +67,7 @@ def _dies_in(node: FusedNorm, buffer: SchedulerBuffer) -> bool:
 
 def _waits_for_its_load(program: RowProgram, output: str, source: str) -> bool:
     """Whether each stored element is computed from the one that it overwrites, so no lane can overtake."""
-    pointers = {each.value: re.compile(rf"\b{each.name}\b") for each in program.arguments}
-    if source not in pointers:
-        return False
-    loads = [op for op in program.ops.values() if op.is_load and pointers[source].search(op.code or "")]
-    stores = [statement for statement in program.statements if pointers[output].search(statement.code)]
+    pointers = {each.value: each.name for each in program.arguments}
+    loads = [op for op in program.ops.values() if isinstance(op, Load) and op.address.pointer == pointers.get(source)]
+    stores = [s for s in program.statements if isinstance(s, Store) and s.address.pointer == pointers[output]]
     return len(loads) == len(stores) == 1 and loads[0] in program.needed_for(stores[0].inputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import re
 from collections.abc import Sequence
@@ -142,7 +143,7 @@ def _launch(
     label, configs = plan.strategy, plan.configs
     if is_finishing and plan.sum_tile:
         label, configs = template, (LaunchConfig(plan.sum_tile.rows, plan.sum_tile.num_warps),)
-    words = set(re.findall(r"\w+", body))
+    words = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
     if programs is None:
         words.add("xnumel")  # Inductor's one-dimensional grid reads it
     arguments = tuple(argument for argument in offered if argument.name in words)
@@ -167,7 +168,7 @@ def _launch(
         .render(
             environment=environment,
             words=words,
-            arities=sorted({int(word[4:]) for word in words if re.fullmatch(r"add_\d+", word)}),
+            arities=[arity for arity in range(2, len(program.row_results) + 1) if f"add_{arity}" in words],
             configs=repr(shortlist),
             triton_meta=triton_meta,
             inductor_meta=repr(inductor_meta),

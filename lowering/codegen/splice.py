@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import re
+import functools
 from collections.abc import Iterable, Sequence
 
 from ..fuse.axes import Axes
-from ..trace.program import ColumnSum, Op, RowProgram, Statement
+from ..trace.ops import BoundsCheck, Compute, Load, Op, Statement
+from ..trace.program import ColumnSum, RowProgram
 
 Tile = int | str
 
@@ -16,7 +17,7 @@ class Splicer:
 
     def __init__(self, program: RowProgram) -> None:
         self._program = program
-        self._written: set[tuple[str, Tile | None]] = set()
+        self._written: set[tuple[str | Statement, Tile | None]] = set()
         self._eviction: str | None = None
         self._per_tile = {
             "rindex",
@@ -33,7 +34,7 @@ class Splicer:
         for tile in tiles:
             known = [name for name in self._program.ops if self._key(name, tile) in self._written]
             for op in self._program.needed_for(values, known):
-                if op.code is not None:
+                if not op.is_result:
                     self._written.add(self._key(op.name, tile))
                     lines.append(f"{self.name(op.name, tile)} = {self._code(op, tile)}")
                     lines += self._checks_of(op, tile)
@@ -83,11 +84,11 @@ class Splicer:
         """Every direct load that the outputs need. Loads cannot move past a store, so they all go first."""
         outputs = [name for statement in self._program.statements for name in statement.inputs]
         needed = self._program.needed_for([*outputs, *(total.value for total in self._program.sums)])
-        return [op.name for op in needed if op.is_load and not op.inputs]
+        return [op.name for op in needed if isinstance(op, Load) and not op.inputs]
 
     def weight_loads(self) -> list[str]:
         needed = self._program.needed_for(self._program.row_invariants)
-        return [op.name for op in needed if op.is_load and not op.inputs]
+        return [op.name for op in needed if isinstance(op, Load) and not op.inputs]
 
     def load_pivots(self) -> str:
         """Column 0 of the rows whose mean is taken, before any store can overwrite it."""
@@ -109,31 +110,30 @@ class Splicer:
     def _key(self, name: str, tile: Tile | None) -> tuple[str, Tile | None]:
         return name, tile if name in self._per_tile else None
 
-    def _in_tile(self, code: str, tile: Tile | None) -> str:
-        return re.sub(r"\w+", lambda word: self.name(word.group(), tile), code)
-
     def _code(self, op: Op, tile: Tile) -> str:
-        assert op.code is not None
-        code = self._in_tile(op.code, tile)
+        name_of = functools.partial(self.name, tile=tile)
+        if isinstance(op, Compute):
+            return op.code.print(name_of)
+        assert isinstance(op, Load)
         # Every row reads the weights again, so they are never evicted first. Spelled differently in the last
         # pass, their loads are not merged with the first pass's, which would keep them in registers.
-        if op.is_load and (op.axes is Axes.ELEMENT or self._eviction == "evict_last") and self._eviction:
-            return f'{code[:-1]}, eviction_policy="{self._eviction}")'
-        return code
+        has_policy = self._eviction and (op.axes is Axes.ELEMENT or self._eviction == "evict_last")
+        policy = f', eviction_policy="{self._eviction}"' if has_policy else ""
+        return f"tl.load({op.address.print(name_of)}{policy})"
 
     def _once(self, statement: Statement, tile: Tile | None) -> list[str]:
-        key = (statement.code, tile if statement.axes & Axes.COLUMN else None)
+        key = (statement, tile if statement.axes & Axes.COLUMN else None)
         if key in self._written:
             return []
         self._written.add(key)
-        return [self._in_tile(statement.code, tile)]
+        return [statement.print(functools.partial(self.name, tile=tile))]
 
     def _checks_of(self, op: Op, tile: Tile) -> list[str]:
         """Bounds checks run as soon as their index exists, which is before the load that uses it."""
         return [
             line
             for check in self._program.statements
-            if check.is_check
+            if isinstance(check, BoundsCheck)
             and op.name in check.inputs
             and not check.axes & ~op.axes
             and all(self._key(name, tile) in self._written for name in check.inputs)

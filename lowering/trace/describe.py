@@ -45,7 +45,7 @@ def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Probl
         row_reductions=tuple(count for phase in program.phases for count in _crossings(phase)),
         phases=len(program.phases),
         column_sums=len(program.sums),
-        sums_need_row_pass=any(op.code is None for op in summed) or not program.may_store_early,
+        sums_need_row_pass=any(op.is_result for op in summed) or not program.may_store_early,
         segments=max(1, hint(group.segment.length)) if group.segment else 1,
         dynamic_rows=not isinstance(space.rows, sympy.Integer),
         dynamic_width=not isinstance(space.width, sympy.Integer),
@@ -69,6 +69,6 @@ def _live_values(program: RowProgram) -> int:
         early += [total.value for total in program.sums if program.ops[total.value].phase <= number]
         computed = loads | {op.name for op in program.needed_for(early)}
         late = [name for name in program.roots if program.ops[name].phase > number]
-        used = {*late, *(name for op in program.needed_for(late, computed) if op.code for name in op.inputs)}
+        used = {*late, *(name for op in program.needed_for(late, computed) if not op.is_result for name in op.inputs)}
         waiting.append(len(used & computed & elements))
     return max(1, *waiting)

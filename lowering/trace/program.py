@@ -1,43 +1,18 @@
-"""A fused row group as plain data: Triton expressions in dependency order, without any loop or tile.
+"""A fused row group as plain data: ops in dependency order, without any loop or tile.
 
-The expressions name the row as `xindex` (masked by `xmask`) and the column as `rindex` (`rmask`).
+Their code names the row as `xindex` (masked by `xmask`) and the column as `rindex` (`rmask`).
 Templates decide what shapes those have, and how often each expression is evaluated.
 """
 
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from ..fuse.axes import Axes
-
-
-@dataclass(frozen=True)
-class Op:
-    """`name = code`. Results of reductions have no code: the templates define them."""
-
-    name: str
-    code: str | None
-    inputs: tuple[str, ...]
-    axes: Axes
-    phase: int  # how many row reductions, one after another, it waits for
-    is_load: bool = False
-
-
-@dataclass(frozen=True)
-class Statement:
-    """A store, or a bounds check."""
-
-    code: str
-    inputs: tuple[str, ...]
-    axes: Axes
-
-    @property
-    def is_check(self) -> bool:
-        return self.code.startswith("tl.device_assert(")
+from .ops import Load, Op, Statement
 
 
 @dataclass(frozen=True)
@@ -81,6 +56,7 @@ class Segments:
 class RowProgram:
     rows: str  # as code in the kernel
     width: str
+    width_arguments: tuple[str, ...]  # the sizes that a symbolic width is computed from
     rows_size: Any  # as expressions of the graph
     width_size: Any
     may_store_early: bool  # it overwrites nothing that it reads
@@ -99,14 +75,9 @@ class RowProgram:
             if (name := pending.pop()) not in seen:
                 seen.add(name)
                 needed.add(name)
-                if self.ops[name].code is not None:
+                if not self.ops[name].is_result:
                     pending += self.ops[name].inputs
         return [op for op in self.ops.values() if op.name in needed]
-
-    @property
-    def width_arguments(self) -> list[str]:
-        """The sizes that a symbolic width is computed from."""
-        return [each.name for each in self.arguments if re.search(rf"\b{each.name}\b", self.width)]
 
     @functools.cached_property
     def roots(self) -> list[str]:
@@ -124,7 +95,7 @@ class RowProgram:
     @functools.cached_property
     def row_invariants(self) -> list[str]:
         """Values such as the weight, which every row uses unchanged."""
-        varying = [op for op in self.needed_for(self.roots) if op.axes & Axes.ROW and op.code]
+        varying = [op for op in self.needed_for(self.roots) if op.axes & Axes.ROW and not op.is_result]
         used = {*self.roots, *(name for op in varying for name in op.inputs)}
         return [op.name for op in self.ops.values() if op.name in used and op.axes is Axes.COLUMN]
 
@@ -132,4 +103,4 @@ class RowProgram:
     def direct_loads(self) -> list[str]:
         """Loads of the row's data whose address depends on no other value."""
         ops = self.needed_for(self.roots)
-        return [op.name for op in ops if op.is_load and op.axes & Axes.ROW and not op.inputs]
+        return [op.name for op in ops if isinstance(op, Load) and op.axes & Axes.ROW and not op.inputs]

@@ -6,7 +6,6 @@ Inductor prints each pointwise op, so the arithmetic is exactly stock's. Loads, 
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,13 +24,14 @@ from torch._inductor.virtualized import V
 from ..fuse.axes import Axes
 from ..fuse.groups import RowGroup
 from ..fuse.placements import Placement, Role
-from .program import ColumnSum, Op, RowProgram, RowReduction, Segments, Statement
+from .ops import Address, BoundsCheck, Code, Compute, Load, Op, Statement, Store, operand
+from .program import ColumnSum, RowProgram, RowReduction, Segments
 from .signature import describe_arguments
 
-_COORDINATES = {Axes.ROW: sympy_index_symbol("xindex"), Axes.COLUMN: sympy_index_symbol("rindex")}
+_COORDINATES = {Axes.ROW: sympy_index_symbol(operand("xindex")), Axes.COLUMN: sympy_index_symbol(operand("rindex"))}
 _SEGMENT = sympy_index_symbol("xsegment")
-_MASKS = {Axes.ROW: "xmask", Axes.COLUMN: "rmask"}
-_TEMPLATE_NAMES = {str(name): axis for names in (_COORDINATES, _MASKS) for axis, name in names.items()}
+_MASKS = {Axes.ROW: operand("xmask"), Axes.COLUMN: operand("rmask")}
+_TEMPLATE_OPERANDS = {"xindex": Axes.ROW, "xmask": Axes.ROW, "rindex": Axes.COLUMN, "rmask": Axes.COLUMN}
 _REDUCTION_KINDS = {"sum": "sum", "max": "max", "min": "min", "welford_reduce": "moments"}
 # These need the whole tile, or print code that depends on its shape.
 _UNSUPPORTED_OPS = {"scan", "sort", "bucketize", "frexp", "dot", "device_assert_async", "rand_eager"}
@@ -46,12 +46,22 @@ class Unsupported(Exception):
         self.placement = placement
 
 
+class _Printer(TritonKernel):
+    def create_cse_var(self, name: str, *args: Any, **kwargs: Any) -> CSEVariable:
+        return super().create_cse_var(operand(name), *args, **kwargs)
+
+
+def _name(value: object) -> str:
+    (name,) = Code.of(value).operands
+    return name
+
+
 def trace(group: RowGroup, removed: set[str]) -> tuple[RowProgram, TritonKernel]:
     """The group's program, which does not store `removed` buffers, and the kernel object that printed it."""
     rows, width = group.space.rows, group.space.width
     features = SIMDKernelFeatures(group.nodes, rows, width)
     with V.graph.set_current_device(group.device):
-        printer = TritonKernel(
+        printer = _Printer(
             {"x": rows, "r0_": width},
             features=features,
             override_persistent_reduction=False,
@@ -88,7 +98,7 @@ class _Tracer(WrapperHandler):
     def program(self) -> RowProgram:
         phases: dict[int, list[RowReduction]] = {}
         for (kind, value), results in self._reductions.items():
-            reduction = RowReduction(kind, value, tuple(map(str, results)))
+            reduction = RowReduction(kind, value, tuple(map(_name, results)))
             phases.setdefault(self._ops[value].phase, []).append(reduction)
         segments = None
         if digit := self._group.segment:
@@ -99,6 +109,7 @@ class _Tracer(WrapperHandler):
         return RowProgram(
             rows=str(rows) if rows.is_Integer else "xnumel",
             width=str(width) if width.is_Integer else f"({self._print(width)}).to({self._printer.index_dtype})",
+            width_arguments=tuple(sorted(map(str, self._printer.rename_indexing(width).free_symbols))),
             rows_size=rows,
             width_size=width,
             may_store_early=not self._printer.mutations,
@@ -116,40 +127,39 @@ class _Tracer(WrapperHandler):
 
     # Recording
 
-    def _dependencies(self, code: str) -> tuple[tuple[str, ...], Axes]:
-        words = dict.fromkeys(re.findall(r"\w+", code))
-        inputs = tuple(word for word in words if word in self._ops)
-        axes = Axes.NONE
-        for word in words:
-            axes |= self._ops[word].axes if word in self._ops else _TEMPLATE_NAMES.get(word, Axes.NONE)
-        return inputs, axes
+    def _dependencies(self, printed: str) -> tuple[tuple[str, ...], Axes]:
+        operands, axes = dict.fromkeys(Code.of(printed).operands), Axes.NONE
+        for name in operands:
+            axes |= self._ops[name].axes if name in self._ops else _TEMPLATE_OPERANDS[name]
+        return tuple(name for name in operands if name in self._ops), axes
 
-    def _record_printed_lines(self) -> None:
+    def _record_printed(self, kind: str, address: Address | None = None) -> None:
+        """Turn what Inductor has printed for one op into ops of the program."""
         for line in self._printer.compute.getvalue().splitlines():
-            assignment = re.fullmatch(r"(\w+) = (.*)", line)
-            if assignment is None or re.search(r"BLOCK\b", line):
+            target, _, code = line.partition(" = ")
+            variable = self._printer.cse.varname_map.get("".join(Code.of(target).operands))
+            if str(variable) != target or "BLOCK" in code:
                 raise Unsupported(f"Inductor printed a line that a template cannot repeat: {line}", self._placement)
-            name, code = assignment.groups()
             inputs, axes = self._dependencies(code)
             phase = max((self._ops[each].phase for each in inputs), default=0)
-            self._ops[name] = Op(name, code, inputs, axes, phase, code.startswith("tl.load("))
+            common = (_name(target), inputs, axes, phase, variable.dtype == torch.float32)
+            self._ops[_name(target)] = Load(*common, address) if address else Compute(*common, kind, Code.of(code))
         self._printer.compute.clear()
 
-    def _define(self, code: str, dtype: torch.dtype) -> CSEVariable:
-        self._record_printed_lines()
+    def _define(self, code: str, dtype: torch.dtype, kind: str = "", address: Address | None = None) -> CSEVariable:
+        self._record_printed("")
         value = self._printer.cse.generate(self._printer.compute, code, dtype=dtype, shape=(1, 1))
-        self._record_printed_lines()
+        self._record_printed(kind, address)
         return value
 
     def _result_of(self, value: CSEVariable, axes: Axes) -> CSEVariable:
         result = self._printer.cse.newvar(dtype=torch.float32, shape=(1, 1))
-        phase = self._ops[str(value)].phase + 1
-        self._ops[str(result)] = Op(str(result), None, (str(value),), axes, phase)
+        self._ops[_name(result)] = Op(_name(result), (_name(value),), axes, self._ops[_name(value)].phase + 1, True)
         return result
 
     def _default(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = getattr(self._inner, name)(*args, **kwargs)
-        self._record_printed_lines()
+        self._record_printed(name)
         return result
 
     # Indexing
@@ -204,7 +214,7 @@ class _Tracer(WrapperHandler):
                 self._print(size) if upper else None,
                 mask != "None" and mask,
             )
-            self._add_statement(code)
+            self._add_statement(BoundsCheck(*self._dependencies(code), Code.of(code)))
 
     # Memory
 
@@ -224,7 +234,11 @@ class _Tracer(WrapperHandler):
     def load_seed(self, name: str, offset: int) -> CSEVariable:
         pointer = self._printer.args.input(name)
         offset_name = self._printer.args.seed_offset("load_seed_offset", offset)
-        return self._define(f"tl.load({pointer} + {offset_name})", torch.int64)
+        return self._load(pointer, offset_name, "None", torch.int64)
+
+    def _load(self, pointer: str, offset: str, mask: str, dtype: torch.dtype) -> CSEVariable:
+        address = Address(pointer, Code.of(offset), Code.of(mask))
+        return self._define(f"tl.load({address.print(operand)})", dtype, address=address)
 
     def load(self, name: str, index: sympy.Expr) -> CSEVariable:
         # The group has proved that a load of its own output names the element just stored.
@@ -235,7 +249,7 @@ class _Tracer(WrapperHandler):
             dtype = upcast_compute_type(dtype)
             return self._define(f"tl.full([1, 1], {pointer}, {triton_type(dtype)})", dtype)
         offset = self._tensor_of(index)
-        value = self._define(f"tl.load({pointer} + ({offset}), {self._mask_for(offset)})", dtype)
+        value = self._load(pointer, offset, self._mask_for(offset), dtype)
         if dtype in _HALF:
             return self._define(f"{value}.to(tl.float32)", torch.float32)
         return self._define(f"{value}.to(tl.int1)", dtype) if dtype == torch.bool else value
@@ -247,14 +261,14 @@ class _Tracer(WrapperHandler):
         if name in self._removed:
             return
         offset = self._tensor_of(index, self._placement.axes)
-        operands = f"{self._printer.args.output(name)} + ({offset}), {value}, {self._mask_for(offset)}"
-        self._add_statement(f"tl.atomic_add({operands}, sem='relaxed')" if mode else f"tl.store({operands})")
+        address = Address(self._printer.args.output(name), Code.of(offset), Code.of(self._mask_for(offset)))
+        dependencies = self._dependencies(address.print(operand, str(value)))
+        self._add_statement(Store(*dependencies, address, _name(value), is_atomic=bool(mode)))
 
     def store_reduction(self, name: str, index: sympy.Expr, value: CSEVariable) -> None:
         self.store(name, index, value)
 
-    def _add_statement(self, code: str) -> None:
-        statement = Statement(code, *self._dependencies(code))
+    def _add_statement(self, statement: Statement) -> None:
         target = self._statements
         if self._placement.axes is Axes.COLUMN and self._sums_behind(statement):
             target = self._sums[self._sums_behind(statement)[0]][2]
@@ -279,10 +293,10 @@ class _Tracer(WrapperHandler):
             value = self._define(f"{value}.to(tl.float32)", torch.float32)
         if self._placement.role is Role.COLUMN_SUM:
             result = self._result_of(value, Axes.COLUMN)
-            self._sums[str(result)] = (str(value), self._placement.segment is not None, [])
+            self._sums[_name(result)] = (_name(value), self._placement.segment is not None, [])
             return result
         kind = _REDUCTION_KINDS[reduction_type]
-        if (key := (kind, str(value))) not in self._reductions:
+        if (key := (kind, _name(value))) not in self._reductions:
             count = 2 if kind == "moments" else 1
             self._reductions[key] = tuple(self._result_of(value, Axes.ROW) for _ in range(count))
         if kind == "moments":

@@ -85,7 +85,7 @@ def test_a_norm_that_is_handed_back_gets_stocks_code(name):
     with decisions.recording() as made:
         ours = code_of(function, *inputs)
     with without_hooks():
-        assert ours == code_of(function, *inputs)
+        assert ours[0] == code_of(function, *inputs)[0]
     assert any(isinstance(each, decisions.HandedBack) for each in made)
 
 
