@@ -8,6 +8,7 @@ import json
 import math
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ _EXAMPLES = """examples:
   inductor-xpu-norm bench --json results.json --plot results.png
   inductor-xpu-norm bench "rms 4096x4096 bf16" --peers copy stock plugin
   inductor-xpu-norm bench --models vit_small_patch16_224 llama --check
+  inductor-xpu-norm fit sweep.json --json costs.json
 """
 _MIN_WIDTH = 8  # Inductor unrolls narrower reductions
 
@@ -71,12 +73,14 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "cases",
         nargs="*",
-        help="cases, or groups: plain, hard, tiny, neighbours, symbolic, untuned, untuned-hard, sweep",
+        help="cases, or groups: plain, hard, tiny, neighbours, symbolic, images, symbolic-images, untuned, "
+        "untuned-hard, untuned-images, sweep",
     )
     bench.add_argument("--peers", nargs="+", help="of copy, eager, liger, stock, max-autotune, plugin (default: all)")
     suite = bench.add_mutually_exclusive_group()
     suite.add_argument("--models", nargs="*", help="time model steps: timm names, text models, yardstick or untuned")
     suite.add_argument("--sweep", action="store_true", help="time each plan beside its other candidates")
+    bench.add_argument("--candidates", type=_count, default=20, help="for --sweep: how many for each kernel")
     modes = ("training", "inference")
     bench.add_argument("--modes", nargs="+", type=str.lower, choices=modes, default=modes, help="for --models")
     bench.add_argument("--timing", choices=("graph", "queue"), help="default: graph on CUDA, queue on XPU")
@@ -84,6 +88,10 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", type=Path, metavar="FILE", help="write every figure")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw bandwidth against the copy limit")
     bench.add_argument("--check", action="store_true", help="exit with 1 on a slowdown, a mismatch or a failure")
+
+    fit = command("fit", "Fit the cost model's constants to what `bench --sweep --json` has measured.")
+    fit.add_argument("sweeps", nargs="+", type=Path, metavar="SWEEP")
+    fit.add_argument("--json", type=Path, metavar="FILE", help="write the constants there")
     return parser
 
 
@@ -93,22 +101,17 @@ def _plan(options: argparse.Namespace) -> int:
     if shape[-1] < _MIN_WIDTH:
         raise ValueError(f"a norm narrower than {_MIN_WIDTH} has no plan: it is left to stock Inductor")
     sizes = op, math.prod(shape[:-1]), shape[-1], ITEMSIZES[dtype]
-    plans = {
-        "forward": heuristics.plan(profile, heuristics.Problem.forward(*sizes)),
-        "backward": heuristics.plan(profile, heuristics.Problem.backward(*sizes)),
-    }
-    rows = sizes[1]
+    problems = {"forward": heuristics.Problem.forward(*sizes), "backward": heuristics.Problem.backward(*sizes)}
+    plannings = {name: (profile, problem, heuristics.plan(profile, problem)) for name, problem in problems.items()}
     if options.json:
         request: dict[str, Any] = {"device": profile.name, "op": op, "shape": shape, "dtype": dtype}
-        print(json.dumps(request | {name: plan.as_dict(rows) for name, plan in plans.items()}, indent=2))
+        print(json.dumps(request | {name: heuristics.described(*each) for name, each in plannings.items()}, indent=2))
         return 0
     print(f"{op} {'x'.join(map(str, shape))} {dtype} on {profile.name}")
-    for name, plan in plans.items():
-        print(
-            f"\n{name}: {plan}",
-            *(f"  {choice + ':':13}{reason}" for choice, reason in plan.reasons),
-            sep="\n",
-        )
+    for name, planning in plannings.items():
+        print(f"\n{name}: {planning[-1]}")
+        for choice, reason in heuristics.reasons(*planning).items():
+            print(textwrap.fill(reason, 120, initial_indent=f"  {choice + ':':13}", subsequent_indent=" " * 15))
     return 0
 
 

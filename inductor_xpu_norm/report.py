@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from . import config
 from .autoload import install
+from .heuristics import described
 from .lowering import decisions
 from .printing import format_table
 
@@ -50,7 +51,7 @@ class Report:
                 reasons[each.norm.number] = each.declined
                 continue
             source = "\n".join(launch.source for launch in each.rendering.launches)
-            kernel = KernelReport(str(each.plan), each.plan.as_dict(each.problem.rows), each.neighbours, source)
+            kernel = KernelReport(str(each.plan), described(*each.planning), each.neighbours, source)
             kernels.update({(norm.number, each.is_backward): kernel for norm in each.norms})
         norms = [each.norm for each in made if isinstance(each, decisions.Matched)]
         return cls(

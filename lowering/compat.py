@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch._inductor import config, utils
 from torch._inductor.runtime.triton_heuristics import FixedGrid
 from torch._inductor.virtualized import V
@@ -36,6 +37,11 @@ def wants_eager_reduction_order() -> bool:
     return getattr(config, "strict_reduction", False)
 
 
+def group_norm_keeps_layout(device_type: str) -> bool:
+    """Whether a channels-last GroupNorm stays so. Checked in 2.11 and 2.16."""
+    return device_type == "cuda" and torch.__version__ >= "2.14"
+
+
 def usable(profile: DeviceProfile) -> DeviceProfile:
     """`profile`, less what this graph's kernels cannot ask for."""
     # The C++ wrapper, and so AOTInductor, builds SPIR-V as it loads it, with no flag for the register mode.
@@ -43,12 +49,15 @@ def usable(profile: DeviceProfile) -> DeviceProfile:
     return replace(profile, has_large_grf=False) if is_built_bare else profile
 
 
-def backend_options(device_type: str, plan: Plan, is_finishing: bool) -> dict[str, Any]:
-    """The plan's sub-group size and register mode, as `triton.compile` takes them."""
+def backend_options(device_type: str, plan: Plan, is_small: bool) -> dict[str, Any]:
+    """The plan's sub-group size and register mode, as `triton.compile` takes them.
+
+    A kernel that `is_small` only finishes partial results, and has a config of its own.
+    """
     if device_type != "xpu":
         # A grid of one wave counts on all of its programs being resident at once.
-        return {"maxnreg": plan.registers.per_lane} if plan.sum_stages == 2 and not is_finishing else {}
+        return {"maxnreg": plan.registers.per_lane} if plan.sum_stages == 2 and not is_small else {}
     # Intel's names since Triton 3.6, the release of torch 2.11. "default" is the small register file, with a
     # rebuild for the large one should the kernel spill after all. More than 32 warps could not launch then.
     mode = "256" if plan.registers.large_grf else "128" if any(c.num_warps > 32 for c in plan.configs) else "default"
-    return {"warp_size": plan.warp_size, "grf_mode": "default" if is_finishing else mode}
+    return {"warp_size": plan.warp_size, "grf_mode": "default" if is_small else mode}

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 import torch._functorch.config
 import torch._inductor.config
 
+from .. import heuristics
+
 if TYPE_CHECKING:
     from ..heuristics import DeviceProfile, Plan, Problem
     from .codegen.render import Rendering
@@ -64,8 +66,12 @@ class Templated:
     def is_backward(self) -> bool:
         return self.direction == "backward"
 
+    @property
+    def planning(self) -> tuple[DeviceProfile, Problem, Plan]:
+        return self.profile, self.problem, self.plan
+
     def __str__(self) -> str:
-        reasons = "".join(f"\n  {choice}: {reason}" for choice, reason in self.plan.reasons)
+        reasons = "".join(f"\n  {choice}: {reason}" for choice, reason in heuristics.reasons(*self.planning).items())
         return f"{' and '.join(map(_place, self.norms))}: {self.plan}, fused with {self.neighbours}{reasons}"
 
 

@@ -142,10 +142,10 @@ def _hint_before(stock: Callable[..., Any], graph: GraphLowering, *args: Any) ->
 
 
 def _keep_reductions_whole(stock: Callable[..., Any], graph: GraphLowering, n: torch.fx.Node) -> Any:
-    """Inductor would split a few wide rows into two reductions. Our plan decides that for a norm."""
+    """Inductor would split a few wide rows into two reductions, and unroll a sum over a few channels."""
     if tags.TAG not in n.meta:
         return stock(graph, n)
-    with torch._inductor.config.patch(split_reductions=False):
+    with torch._inductor.config.patch(split_reductions=False, unroll_reductions_threshold=2):
         return stock(graph, n)
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch._inductor import config as inductor_config
-from torch._inductor import ir
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.scheduler import (
     BaseSchedulerNode,
@@ -24,8 +23,8 @@ from .. import heuristics
 from ..heuristics import DeviceProfile, Plan, Problem
 from . import compat, decisions, profiles
 from .fallback import HandBack
-from .fuse.groups import FusionContext, RowGroup
-from .match.tags import TAG, Norm
+from .fuse.groups import FusionContext, RowGroup, norm_of
+from .match.tags import Norm, Reduces
 from .trace.describe import problem_of
 from .trace.program import RowProgram
 from .trace.tracer import Unsupported, trace
@@ -66,16 +65,8 @@ class FusedNorm(FusedMixOrderReductions):
         return False
 
 
-def norm_of(node: BaseSchedulerNode) -> Norm | None:
-    """The norm whose row reduction `node` is. Its origins include inlined producers; the last is its own."""
-    if type(node) is not SchedulerNode or not isinstance(node.node, ir.ComputedBuffer) or not node.is_reduction():
-        return None
-    origins = node.node.data.origins
-    return max(origins).meta.get(TAG) if origins else None
-
-
 def form_row_groups(scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> list[BaseSchedulerNode]:
-    seeds = {node: norm for node in nodes if (norm := norm_of(node))}
+    seeds = {node: norm for node in nodes if (norm := norm_of(node)) and norm.reduces is not Reduces.ROWS}
     if not seeds:
         return nodes
     context = FusionContext(scheduler, nodes)
@@ -85,8 +76,8 @@ def form_row_groups(scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> lis
         if seed not in context.free or norm.number in handed_back:
             continue
         try:
-            planned = _plan_group(seed, context)
-        except Unsupported as error:
+            planned = _plan_group(seed, norm, context)
+        except (Unsupported, heuristics.NoPlan) as error:
             decisions.record(decisions.HandedBack(norm, str(error)))
             handed_back.add(norm.number)
             continue
@@ -102,10 +93,8 @@ def form_row_groups(scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> lis
     return scheduler.topological_sort_schedule(list(dict.fromkeys(fused_of.get(node, node) for node in nodes)))
 
 
-def _plan_group(seed: SchedulerNode, context: FusionContext) -> PlannedGroup:
-    loop = context.loop(seed)
-    assert loop is not None, "norms are never split by Inductor"
-    group = RowGroup(loop, context)
+def _plan_group(seed: SchedulerNode, norm: Norm, context: FusionContext) -> PlannedGroup:
+    group = RowGroup(seed, norm, context)
     group.grow()
     names = {node.get_name() for node in group.nodes}
     removed = {
@@ -118,7 +107,7 @@ def _plan_group(seed: SchedulerNode, context: FusionContext) -> PlannedGroup:
     program, printer = trace(group, removed)
     problem = problem_of(group, program, removed)
     plan = heuristics.plan(profile, problem, shortlist=_shortlist_length(profile))
-    norms = tuple(dict.fromkeys(norm for node in group.nodes if (norm := norm_of(node))))
+    norms = tuple({each.number: each for node in group.nodes if (each := norm_of(node))}.values())
     return PlannedGroup(group, norms, frozenset(removed), program, printer, profile, problem, plan)
 
 

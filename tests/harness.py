@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import inductor_xpu_norm
 from inductor_xpu_norm import heuristics
+from inductor_xpu_norm.heuristics.plans import next_power_of_2
 from inductor_xpu_norm.lowering import decisions
 
 DEVICE = "xpu" if torch.xpu.is_available() else "cuda" if torch.cuda.is_available() else "cpu"
@@ -100,7 +101,7 @@ class Compiled:
 
     @property
     def strategies(self):
-        return [each.plan.strategy for each in self.kernels]
+        return [each.plan.name for each in self.kernels]
 
     @property
     def matched(self):
@@ -145,31 +146,38 @@ def launches(source):
     return re.findall(r"^ +(\w+)\.run\(", source, re.MULTILINE) + re.findall(r"\.sum\(dim=0\)", source)
 
 
-# Every strategy, at sizes that the interpreter runs in a moment
-WALKS = ["resident", "one_stage", "reread", "looped", "split"]
+STRATEGIES = list(heuristics.STRATEGIES)
 
 
 @contextlib.contextmanager
-def forced(name, tile_width=32, programs=3):
-    """Plan every kernel with one walk, several tiles and a short grid, whatever its size."""
-    stock = heuristics.plan
+def forced(name, tile_width=32, programs=3, rows=None, chunks=2, folds=None, prefetch=None):
+    """Plan every kernel with one strategy, several tiles and a short grid, at sizes that the interpreter runs fast."""
 
     def plan(profile, problem, shortlist=None):
-        base = stock(profile, problem, 1)
-        is_one_stage = name == "one_stage" and not (problem.sums_need_row_pass or problem.segments > 1)
-        return dataclasses.replace(
-            base,
-            walk=heuristics.Walk("resident" if name == "one_stage" else name),
-            tile_width=tile_width,
-            tiles=-(-problem.width // tile_width),
-            configs=(heuristics.LaunchConfig(1 if name == "split" else 4, 1),),
+        is_one_stage = problem.column_sums and not (problem.sums_need_row_pass or problem.segments > 1)
+        stand_ins = {
+            "one_stage": name if is_one_stage else "resident",
+            "looped": "split" if problem.column_sums else name,
+        }
+        strategy, slots = heuristics.STRATEGIES[stand_ins.get(name, name)], next_power_of_2(problem.group_rows)
+        step = max(rows or (1 if name == "split" else 4), slots * strategy.holds_groups)
+        draft = dataclasses.replace(
+            strategy.draft(problem, tile_width, 32),
+            configs=(heuristics.LaunchConfig(step, 1),),
             programs=programs,
             registers=heuristics.RegisterMode(255, 8),
-            sum_stages=problem.column_sums and (1 if is_one_stage else 2),
-            sum_tile=heuristics.SumTile(2, 16, 1) if problem.column_sums else None,
-            segment_tile=heuristics.SumTile(1, 32, 1),
+            finishing=heuristics.FinishConfig(2, 1, 16),
+            segment_finishing=heuristics.FinishConfig(1, 1, 32),
             hoist=name == "resident",
-            prefetch=name == "resident",
+            prefetch=name in ("resident", "looped") if prefetch is None else prefetch,
+        )
+        shared = chunks if name == "split" else 1
+        if strategy.name != "split" or shared == problem.group_rows == 1:
+            return draft
+        can_fold = (step == 1 or step % problem.group_rows == 0) and not problem.ends_in_reduction
+        combining = heuristics.FinishConfig(2 * slots, 1, next_power_of_2(shared))
+        return dataclasses.replace(
+            draft, chunks=shared, last_steps=2, combining=combining, folds_combining=can_fold and folds is not False
         )
 
     with mock.patch.object(heuristics, "plan", plan):

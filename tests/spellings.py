@@ -93,9 +93,7 @@ LAYER = {
     "channels_first": channels_first,
 }
 LOOK_ALIKES = {
-    "batch_norm": lambda x, w, b: F.batch_norm(x.transpose(1, 2), None, None, w, b, training=True),
-    "group_norm": lambda x, w, b: F.group_norm(x.transpose(1, 2), 2, w, b),
-    "instance_norm": lambda x, w, b: F.instance_norm(x.transpose(1, 2), weight=w, bias=b),
+    "weight_norm": lambda x, w, b: torch._weight_norm(x, w[:3, None, None]),
     "statistic_alone": lambda x, w, b: rstd(x),
     "unbiased": lambda x, w, b: w * x * torch.rsqrt(x.var(-1, keepdim=True) + EPS),
     "across_the_batch": lambda x, w, b: x * rstd(x, 0),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib.util
 import json
+from typing import Any
 
 from ..parsing import parse_name
 from ..printing import print_table
@@ -32,12 +33,13 @@ def run(options: argparse.Namespace) -> int:
     if options.models is not None:
         report = suites.model_steps(names, options.modes, count)
     elif options.sweep:
-        report = suites.sweep(chosen, method, count)
+        report = suites.sweep(chosen, method, count, options.candidates)
     else:
         report = suites.operators(chosen, peers, method, count)
 
     if options.json:
-        options.json.write_text(json.dumps(report, indent=1), encoding="utf-8")
+        layout: dict[str, Any] = {"separators": (",", ":")} if options.sweep else {"indent": 1}
+        options.json.write_text(json.dumps(report, **layout), encoding="utf-8")
     summary = tables.summarize(report)
     print(report["device"], *(f"{name} {version}" for name, version in report["versions"].items()), sep=", ")
     print_table(summary.header, summary.rows)

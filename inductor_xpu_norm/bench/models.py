@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .. import config
 from ..lowering import decisions
+from .image_models import DIFFUSERS, UNet3d
 from .workers import Result, Worker
 
 # A few layers of each, at their real widths.
@@ -52,6 +53,7 @@ TIMM_MODELS = ("vit_small_patch16_224", "gmlp_s16_224", "swin_tiny_patch4_window
 GROUPS = {
     "yardstick": (*TIMM_MODELS, "gpt2", "llama", "qwen3", "gemma3_text"),
     "untuned": ("mixer_s16_224", "bert", "olmo2", "dit"),
+    "images": ("sd_vae_decoder", "sd15_unet", "resnetv2_50d_gn", "resnet50", "unet3d"),
 }
 ROUNDS = 6  # stock and the plugin take turns, since the clock of a busy GPU drifts by a few percent
 _VOCABULARY = 8192
@@ -60,13 +62,22 @@ _TOLERANCE = 0.05  # on the relative L2 distance from stock, in half precision
 
 def select(words: list[str]) -> list[str]:
     names = [name for word in words or ["yardstick"] for name in GROUPS.get(word.lower(), (word.lower(),))]
+    ours = [*GROUPS, *_TRANSFORMERS, *DIFFUSERS, "unet3d"]
     for name in names:
-        library = "transformers" if name in _TRANSFORMERS else "diffusers" if name == "dit" else "timm"
+        library = (
+            "transformers"
+            if name in _TRANSFORMERS
+            else "diffusers"
+            if name in DIFFUSERS
+            else "torch"
+            if name == "unet3d"
+            else "timm"
+        )
         if importlib.util.find_spec(library) is None:
             raise ValueError(f"model {name!r} needs {library}: pip install {library}")
         if library == "timm" and not importlib.import_module("timm").is_model(name):
             raise ValueError(
-                f"unknown model {name!r}; give a timm name, or {', '.join([*GROUPS, *_TRANSFORMERS, 'dit'])}"
+                f"unknown model {name!r}; give a timm name, or {', '.join(ours)}"
             )
     return list(dict.fromkeys(names))
 
@@ -83,15 +94,10 @@ def build(name: str) -> tuple[nn.Module, dict[str, Tensor], bool]:
         )
         model = transformers.AutoModel.from_config(settings).bfloat16()
         return model, {"input_ids": torch.randint(_VOCABULARY, (8, 1024))}, False
-    if name == "dit":
-        import diffusers
-
-        inputs = {
-            "hidden_states": torch.randn(32, 4, 32, 32).bfloat16(),
-            "timestep": torch.randint(1000, (32,)),
-            "class_labels": torch.randint(1000, (32,)),
-        }
-        return diffusers.DiTTransformer2DModel(num_layers=4).bfloat16(), inputs, False
+    if name in DIFFUSERS:
+        return *DIFFUSERS[name](), False
+    if name == "unet3d":
+        return UNet3d(), {"x": torch.randn(2, 1, 96, 96, 96)}, True
     import timm
 
     model = timm.create_model(name)

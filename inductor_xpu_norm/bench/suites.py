@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from .. import __version__
+from ..heuristics import records
+from ..lowering.profiles import profile_of
 from . import models, timing
 from .cases import Case
 from .operators import OperatorJob
@@ -67,11 +69,15 @@ def model_steps(names: Sequence[str], modes: Sequence[str], workers: int) -> Rep
     return _report("models", rows)
 
 
-def sweep(cases: Sequence[Case], method: str, workers: int) -> Report:
+def sweep(cases: Sequence[Case], method: str, workers: int, candidates: int) -> Report:
     passes = [(case, direction) for case in cases for direction in DIRECTIONS]
-    results = run_jobs([SweepJob(case, direction == "backward", method) for case, direction in passes], workers)
+    results = run_jobs(
+        [SweepJob(case, direction == "backward", method, candidates) for case, direction in passes], workers
+    )
     rows = [
         {"case": case.name, "direction": direction, **result}
         for (case, direction), result in zip(passes, results, strict=True)
     ]
-    return _report("sweep", rows, timing=method)
+    return _report(
+        "sweep", rows, timing=method, profile=records.of(profile_of(timing.gpu())), plan_fields=records.PLAN_FIELDS
+    )

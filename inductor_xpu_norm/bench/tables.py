@@ -19,8 +19,9 @@ _EFFICIENCY_TARGETS = {
     "untuned": (0.91, 0.81),
     "untuned-hard": (0.83, 0.73),
 }
+_SPEEDUP_TARGETS = {"images": (1.5, 2.3), "untuned-images": (1.35, 2.0)}  # over stock
 _SLOWEST_OPERATOR, _SLOWEST_MODEL = 1 / 1.03, 0.99  # as a speed-up over stock
-_WORST_SWEEP = 1.15
+_WORST_SWEEP = 1.08
 
 
 @dataclass
@@ -70,6 +71,10 @@ def _operators(rows: list[Row]) -> Summary:
                     f"efficiency of {peer} on {len(ratios[0])} {group} cases: {means} (worst {worst})"
                     + (f"; target {target[0]} / {target[1]}" if target else "")
                 )
+        ratios = [_ratios(members, "stock", "plugin", key) for key in _KEYS]
+        if (target := _SPEEDUP_TARGETS.get(group)) and all(ratios):
+            means = " / ".join(f"{geometric_mean(each):.2f}x" for each in ratios)
+            summary.notes.append(f"{len(ratios[0])} {group} cases: {means} stock; target {target[0]}x / {target[1]}x")
     if speedups := _ratios([row for row in rows if row["case"] in PR_2282], "stock", "plugin", "backward_us"):
         mean = geometric_mean(speedups)
         summary.notes.append(
@@ -122,12 +127,12 @@ def _sweep(rows: list[Row]) -> Summary:
             continue
         ratios.append(row["chosen_us"] / row["best_us"])
         times = [f"{row[key]:.1f}" for key in ("chosen_us", "best_us")]
-        summary.rows.append([label, str(len(row["timings"])), *times, f"{ratios[-1]:.3f}"])
+        summary.rows.append([label, str(len(row["us"])), *times, f"{ratios[-1]:.3f}"])
         if ratios[-1] > _WORST_SWEEP:
             summary.faults.append(f"{label}: the first choice takes {ratios[-1]:.2f}x the best time")
     if ratios:
         mean, worst = geometric_mean(ratios), max(ratios)
         summary.notes.append(
-            f"first choice over best: {mean:.3f} (worst {worst:.3f}); target 1.05 (worst {_WORST_SWEEP})"
+            f"first choice over best: {mean:.3f} (worst {worst:.3f}); target 1.02 (worst {_WORST_SWEEP})"
         )
     return summary

@@ -1,25 +1,32 @@
 """Pure functions from a device profile and a problem to a plan. They import the standard library alone."""
 
 from .devices import PROFILES, DeviceProfile, profile_from_cuda, profile_from_xpu, profile_named
-from .planner import WIDE_SHORTLIST, candidates, plan
-from .plans import LaunchConfig, Plan, RegisterMode, SumTile, Walk
+from .explaining import described, reasons
+from .planner import WIDE_SHORTLIST, NoPlan, candidates, plan, with_runners_up
+from .plans import FinishConfig, LaunchConfig, Plan, RegisterMode
 from .problems import Problem
-from .rules import has_few_rows
+from .schedules import Extent, Kernel
+from .strategies import STRATEGIES
 
 __all__ = [
     "PROFILES",
+    "STRATEGIES",
     "WIDE_SHORTLIST",
     "DeviceProfile",
+    "Extent",
+    "FinishConfig",
+    "Kernel",
     "LaunchConfig",
+    "NoPlan",
     "Plan",
     "Problem",
     "RegisterMode",
-    "SumTile",
-    "Walk",
     "candidates",
-    "has_few_rows",
+    "described",
     "plan",
     "profile_from_cuda",
     "profile_from_xpu",
     "profile_named",
+    "reasons",
+    "with_runners_up",
 ]

@@ -1,111 +1,130 @@
-"""A model of a resident kernel's time, from bytes, occupancy, registers and barriers. It ranks candidates.
+"""One model of a launch's time, in which all strategies compete.
 
-The constants were fitted to sweeps on an H100. On Intel they are an assumption, scaled by the profile's
-counts, and the autotuner has the last word.
+`inductor-xpu-norm fit` gets the constants from a sweep. It calls `microseconds` on arrays, so that function keeps
+to plain arithmetic.
 """
 
 from __future__ import annotations
 
-import math
+import json
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from .devices import DeviceProfile
-from .plans import LaunchConfig, Plan
-from .problems import Problem
-from .registers import elements_per_lane, programs_per_core
+
+class Work(NamedTuple):
+    """What one launch asks of a device."""
+
+    # Traffic, in microseconds at the memory's bandwidth
+    memory: float = 0
+    repeated: float = 0  # of reading what was read before
+    distance: float = 1e-3  # between those two reads, in sizes of the cache
+    partials: float = 0
+    runs: float = 0  # of one byte for each contiguous run
+    # Along the longest chain of steps that wait for each other
+    trips: float = 0  # to memory
+    prefetches: float = 0  # 1 if those overlap the rest
+    serial_ops: float = 0
+    serial_costly_ops: float = 0
+    serial_shuffles: float = 0
+    barriers: float = 0
+    waiting_warps: float = 0  # at all of those barriers
+    # Instructions of whole warps, on the busiest core
+    ops: float = 0
+    costly_ops: float = 0
+    messages: float = 0
+    shuffles: float = 0
+    programs: float = 0
+    # What the three limits miss
+    crowding: float = 0  # doublings of the bytes in flight, beyond twice what hides the latency
+    many_warps: float = 0  # doublings beyond 4, on a busy core
+    few_warps: float = 0  # halvings
+    long_program: float = 0  # doublings of a lane's elements, beyond 24
+    padding: float = 0  # the share of lanes without an element
+    idle_tail: float = 0  # the share of the device that has run out of steps
+    reloaded_weights: float = 0  # for each element
+    late_weights: float = 0  # 1 if they are loaded after the reductions
+    transposing_prefetch: float = 0
+    strides: float = 0  # 1 if programs loop, and so drift apart
 
 
 @dataclass(frozen=True)
 class Costs:
-    """In microseconds, where no comment says otherwise."""
+    """In microseconds, where no comment says otherwise. The defaults are where a fit starts."""
 
-    launch: float = 2.2
+    launch: float = 1.5
+    memory_byte: float = 1.0  # this and the next three against a byte at the profile's bandwidth
+    cached_byte: float = 0.3
+    partial_byte: float = 0.9
+    short_run: float = 4.0
+    cache_share: float = 0.5  # the part of the cache that keeps data for a second read
     memory_latency: float = 0.76
-    serial_op: float = 0.00091  # one op of one warp that waits for the one before
-    shuffle: float = 0.005
-    barrier: float = 0.13
-    barrier_per_warp: float = 0.02
-    issue: float = 6e-05  # one op of one warp, as a share of a core
-    issue_memory: float = 0.0003
-    issue_shuffle: float = 0.00096
-    finish: float = 1.4
-    partial_bytes: float = 0.9  # what a byte of partials costs, against a byte from memory
-    short_run: float = 1.5  # bytes wasted on each contiguous run
+    serial_op: float = 0.00091
+    serial_costly_op: float = 0.005
+    serial_shuffle: float = 0.01
+    barrier: float = 0.1
+    waiting_warp: float = 0.01
+    op: float = 1e-04
+    costly_op: float = 0.001
+    message: float = 0.0003
+    shuffle: float = 0.00096
+    program: float = 0.02
     overlap: float = 2.4  # the exponent with which the limits blend
-    # What the limits miss, as fractions of the time. The first three count for each doubling: of the bytes
-    # in flight beyond twice what hides the latency, away from 4 warps, and of a lane's elements beyond 24.
+    prefetch_overlap: float = 3.0  # and with which an early load blends with the work that hides it
+    # As fractions of the time, for one unit of the `Work` of the same name
     crowding: float = 0.03
-    far_from_4_warps: float = 0.014
+    many_warps: float = 0.014
+    few_warps: float = 0.014
     long_program: float = 0.027
     padding: float = 0.011
-    weights_for_each_row: float = 0.018
+    idle_tail: float = 0.05
+    reloaded_weights: float = 0.018
     late_weights: float = 0.02
+    transposing_prefetch: float = 0.1
+    strides: float = 0.01
 
 
-COSTS = Costs()
+H100_COSTS = Costs(**json.loads(Path(__file__).with_name("h100_costs.json").read_text(encoding="utf-8"))["costs"])
 
 
-def warp_spread(problem: Problem, plan: Plan, config: LaunchConfig) -> tuple[int, int]:
-    """The lanes of a warp, and the warps, that share a row. Triton fills the contiguous axis first."""
-    vector = min(problem.vector, max(1, int(elements_per_lane(plan, config))))
-    if problem.transposed_bytes * 2 > problem.element_bytes:
-        along = max(1, config.num_warps * plan.warp_size // max(1, config.rows // vector))
-        lanes = max(1, plan.warp_size // max(1, config.rows // vector))
-    else:
-        along = min(config.num_warps * plan.warp_size, max(1, plan.tile_width // vector))
-        lanes = min(along, plan.warp_size)
-    return lanes, max(1, along // lanes)
+def _blend(exponent: Any, *limits: Any) -> Any:
+    """Their sum at an exponent of 1, and ever more nearly the largest above it."""
+    return sum(limit**exponent for limit in limits) ** (1 / exponent)
 
 
-def microseconds(profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> float:
-    in_tile = elements_per_lane(plan, config)
-    tensors = problem.loads + problem.stores
-    lanes, warps = warp_spread(problem, plan, config)
-    rows_per_lane = max(1.0, config.rows * lanes * warps / (config.num_warps * plan.warp_size))
-    is_transposing = 0 < problem.transposed_bytes < problem.element_bytes
-
-    steps = problem.segments * math.ceil(problem.rows / problem.segments / config.rows)
-    contending = config.num_warps * (steps > profile.cores)  # warps wait for each other only on a busy core
-
-    # One step of one warp
-    crossing = sum(problem.row_reductions)
-    ops = in_tile * plan.tiles * (len(tensors) + 3 * problem.live_values + problem.column_sums + 2 * crossing)
-    messages = plan.tiles * len(tensors) * math.ceil(in_tile / problem.vector)
-    weights = 0 if plan.hoist and plan.programs else problem.column_values * plan.tiles * in_tile / rows_per_lane
-    shuffles = rows_per_lane * crossing * math.log2(lanes * warps)
-    barriers = len(problem.row_reductions) * (warps > 1) + plan.tiles * is_transposing
+def microseconds(costs: Costs, work: Work) -> float:
+    hits = 1 / _blend(4, 1, work.distance / costs.cache_share)
+    memory = (
+        (work.memory + work.repeated * (1 - hits)) * costs.memory_byte
+        + work.repeated * hits * costs.cached_byte
+        + work.partials * costs.partial_byte
+        + work.runs * costs.short_run
+    )
     working = (
-        ops * COSTS.serial_op
-        + len(problem.row_reductions) * math.log2(lanes * warps) * COSTS.shuffle
-        + barriers * (COSTS.barrier + contending * COSTS.barrier_per_warp)
+        work.serial_ops * costs.serial_op
+        + work.serial_costly_ops * costs.serial_costly_op
+        + work.serial_shuffles * costs.serial_shuffle
+        + work.barriers * costs.barrier
+        + work.waiting_warps * costs.waiting_warp
     )
-    step = max(COSTS.memory_latency, working) if plan.prefetch else COSTS.memory_latency + working
-
-    slots = profile.cores * programs_per_core(plan.registers, config)
-    programs = plan.programs * problem.segments if plan.programs else steps
-    in_turn = math.ceil(steps / programs) * max(1.0, programs / slots)
-    latency_limit = in_turn * step
-    issue = ops * COSTS.issue + messages * COSTS.issue_memory + shuffles * COSTS.issue_shuffle
-    issue_limit = steps / min(steps, programs, profile.cores) * config.num_warps * issue * plan.warp_size / 32
-    run = min(config.rows if plan.strided else plan.tile_width, problem.width) * min(tensors, default=4)
-    bytes_a_microsecond = profile.bandwidth_gbs * 1e3
-    memory_limit = problem.bytes * (1 + COSTS.short_run / run) / bytes_a_microsecond
-
-    limits = (memory_limit, latency_limit, issue_limit)
-    total = COSTS.launch + sum(limit**COSTS.overlap for limit in limits) ** (1 / COSTS.overlap)
-    in_flight = min(programs, slots) * config.rows * problem.width * max(1, sum(problem.loads))
-    total *= (
-        1
-        + COSTS.crowding
-        * max(0, math.log2(in_flight / (2 * bytes_a_microsecond * COSTS.memory_latency)))
-        * bool(plan.programs)
-        + COSTS.far_from_4_warps * abs(math.log2(contending / 4 or 1))
-        + COSTS.long_program * max(0, math.log2(in_tile * plan.tiles / 24)) * (not plan.prefetch)
-        + COSTS.weights_for_each_row * weights / (plan.tiles * in_tile)
-        + COSTS.padding * (plan.tiles * plan.tile_width / problem.width - 1) * (not plan.prefetch)
-        + (COSTS.late_weights + is_transposing * plan.prefetch) * (not plan.hoist)
+    latency = _blend(1 + work.prefetches * costs.prefetch_overlap, work.trips * costs.memory_latency, working)
+    issue = (
+        work.ops * costs.op
+        + work.costly_ops * costs.costly_op
+        + work.messages * costs.message
+        + work.shuffles * costs.shuffle
+        + work.programs * costs.program
     )
-    if plan.sum_stages == 2:
-        partials = problem.partial_bytes(programs // problem.segments)
-        total += COSTS.finish + COSTS.partial_bytes * partials / bytes_a_microsecond
-    return total
+    missed = (
+        work.crowding * costs.crowding
+        + work.many_warps * costs.many_warps
+        + work.few_warps * costs.few_warps
+        + work.long_program * costs.long_program
+        + work.padding * costs.padding
+        + work.idle_tail * costs.idle_tail
+        + work.reloaded_weights * costs.reloaded_weights
+        + work.late_weights * costs.late_weights
+        + work.transposing_prefetch * costs.transposing_prefetch
+        + work.strides * costs.strides
+    )
+    return costs.launch + _blend(costs.overlap, memory, latency, issue) * (1 + missed)

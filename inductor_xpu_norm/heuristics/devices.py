@@ -10,7 +10,24 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .cost import H100_COSTS, Costs
+
 KIB, MIB = 2**10, 2**20
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """The registers that a vendor's compiler takes beyond the data, for each lane. Set by where builds spill."""
+
+    scalars: float = 18  # pointers, masks and loop counters
+    partial_pointers: float = 0  # which stay live across a loop with column sums
+    temporaries: float = 0  # for each element in flight
+    look_ahead: float = 0  # more of those, up to this many, the longer the code that it can schedule
+    keeps_packed: bool = False  # it holds a loaded element both as it came and in fp32
+    address: float = 0  # for each load that is not a whole vector
+
+
+_INTEL = Compiler(partial_pointers=4, temporaries=1, look_ahead=0.5, keeps_packed=True, address=0.2)
 
 
 @dataclass(frozen=True)
@@ -31,7 +48,8 @@ class DeviceProfile:
     max_group_size: int = 1024
     shortlist: int = 4  # configs that the autotuner times: the rules are only modelled on Intel
     waves: int | None = 2  # bounds a grid without column sums; None leaves the blocks to the hardware scheduler
-    widens_early: bool = True  # the compiler holds a loaded tile both packed and in fp32
+    compiler: Compiler = _INTEL
+    costs: Costs = H100_COSTS  # on any other device, an assumption
 
     @property
     def engines(self) -> int:
@@ -59,7 +77,7 @@ _H100 = DeviceProfile(
     3000,
     shortlist=1,
     waves=None,
-    widens_early=False,
+    compiler=Compiler(),
 )
 
 PROFILES = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,22 @@ class Problem:
     transposed_bytes: int = 0  # the part of `element_bytes` that is contiguous from row to row
     dynamic_rows: bool = False  # `rows` is only the first size seen
     dynamic_width: bool = False
+    group_rows: int = 1  # neighbouring rows that share a statistic: the channels of a GroupNorm's group
+    over_positions: bool = False  # the columns are an image's positions, so a symbolic width may grow a thousandfold
+    row_values: int = 1  # such as the mean: one for each row, used by all of its columns
+    costly_ops: int = 0  # exponentials, divisions and the like, for each element
+    ends_in_reduction: bool = False  # no output of the elements waits for the last phase
+    alignment: int = 16  # contiguous runs start at multiples of this many elements
+    batch_invariant: bool = False  # a row's results must not depend on how many rows there are
+
+    @property
+    def passes(self) -> int:
+        """Over a row that does not stay in registers."""
+        return self.phases + (not self.ends_in_reduction)
+
+    @property
+    def is_transposing(self) -> bool:
+        return 0 < self.transposed_bytes < self.element_bytes
 
     @property
     def element_bytes(self) -> int:
@@ -34,8 +50,8 @@ class Problem:
 
     @property
     def vector(self) -> int:
-        """The most elements that a lane can load at once. Rows start at multiples of the width."""
-        return self.widest_vector if self.transposed_bytes else math.gcd(self.widest_vector, self.width)
+        """The most elements that a lane can load at once."""
+        return math.gcd(self.widest_vector, self.alignment)
 
     @property
     def bytes(self) -> int:
@@ -48,10 +64,13 @@ class Problem:
     @classmethod
     def forward(cls, op: str, rows: int, width: int, itemsize: int) -> Problem:
         """A plain "layer_norm" with weight and bias, or "rms_norm" with a weight."""
-        count = 2 if op == "layer_norm" else 1
-        return cls(rows, width, (itemsize,), (itemsize,), 1, count, (1,) * count)
+        count, crossings = (2, (1, 2)) if op == "layer_norm" else (1, (1,))
+        sizes = (itemsize,)
+        return cls(rows, width, sizes, sizes, 1, count, crossings, row_values=count, alignment=math.gcd(width, 16))
 
     @classmethod
     def backward(cls, op: str, rows: int, width: int, itemsize: int) -> Problem:
-        count = 2 if op == "layer_norm" else 1
-        return cls(rows, width, (itemsize, itemsize), (itemsize,), 2, 1, (count,), column_sums=count)
+        count, row_values = (2, 5) if op == "layer_norm" else (1, 2)
+        plain = cls.forward(op, rows, width, itemsize)
+        changes = {"live_values": 2, "column_values": 1, "column_sums": count, "row_values": row_values}
+        return replace(plain, loads=(itemsize, itemsize), row_reductions=(count,), **changes)  # type: ignore[arg-type]

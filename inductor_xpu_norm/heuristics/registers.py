@@ -1,15 +1,27 @@
-"""How many registers a tile needs, and how many a device can give."""
+"""How many registers and how much shared memory a config needs, and how much a device can give."""
 
 from __future__ import annotations
 
+import functools
+from typing import NamedTuple
+
 from .devices import DeviceProfile
-from .plans import LaunchConfig, Plan, RegisterMode, Walk
+from .lanes import elements_per_lane, layout
+from .plans import LaunchConfig, Plan, RegisterMode
 from .problems import Problem
 
-_ADDRESSING = 18  # pointers, masks, loop counters and per-row values
 _MAX_PROGRAMS_PER_CORE = 32  # each takes a barrier
+_LONG_CODE = 32  # elements in flight at which a compiler looks as far ahead as it ever does
 
 
+class Footprint(NamedTuple):
+    """What a strategy holds in registers."""
+
+    tiles_in_flight: int  # whose elements are being worked on at once
+    kept_values: float  # accumulators, weights and early loads, for each element of one tile
+
+
+@functools.lru_cache(64)
 def register_modes(profile: DeviceProfile, warp_size: int) -> list[RegisterMode]:
     """From the most resident warps to the most registers."""
     warps = profile.engines_per_core * profile.warps_per_engine
@@ -22,37 +34,32 @@ def register_modes(profile: DeviceProfile, warp_size: int) -> list[RegisterMode]
     return [RegisterMode(min(255, 512 // count // 8 * 8), count * profile.engines_per_core) for count in resident]
 
 
-def elements_per_lane(plan: Plan, config: LaunchConfig) -> float:
-    """In one tile."""
-    return config.rows * plan.tile_width / (config.num_warps * plan.warp_size)
-
-
 def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> float:
-    """For each lane. Calibrated on where ptxas and Intel's compiler begin to spill, with a margin."""
-    packed = sum(problem.loads) / 4
-    working = problem.live_values + (1 + min(1, packed) if profile.widens_early else 0)
-    if profile.widens_early and (plan.walk is Walk.LOOPED or elements_per_lane(plan, config) * plan.tiles >= 32):
-        working += 1.5 if plan.walk is Walk.LOOPED else 0.5  # Intel's scheduler hoists more in long code
-    if plan.walk is Walk.RESIDENT:
-        if plan.sum_stages == 2 or profile.waves:
-            held: float = problem.column_sums * (plan.sum_stages == 2)
-            held += problem.column_values * (1 if plan.hoist else 0.25)
-        else:  # in a single step, early weights stay packed, and the compiler loads late ones early anyway
-            held = 0.5 + (plan.hoist + 1) * problem.column_values / 8
-        values = plan.tiles * (working + held + plan.prefetch * packed)
-    elif plan.walk is Walk.REREAD:
-        values = plan.tiles * problem.column_sums + working + packed
-    else:
-        values = working + sum(problem.row_reductions) + problem.column_values + problem.column_sums
-    if 0 < problem.transposed_bytes < problem.element_bytes:
-        values += plan.tiles / 2 if plan.walk is Walk.RESIDENT else 1  # a second layout, with its own addresses
-    addressing = _ADDRESSING
-    if profile.widens_early and problem.column_sums:
-        addressing += 4  # the partials' pointers stay live across the loop
-        if plan.walk in (Walk.RESIDENT, Walk.REREAD) and problem.vector == 1 < problem.widest_vector:
-            values += plan.tiles * packed * 0.375  # unaligned rows are addressed element by element
-            addressing += plan.tiles - 1
-    return addressing + elements_per_lane(plan, config) * values
+    """For each lane."""
+    compiler, footprint = profile.compiler, plan.strategy.footprint(profile, problem, plan)
+    elements, lanes = elements_per_lane(plan, config), layout(problem, plan, config)
+    in_flight = elements * footprint.tiles_in_flight
+    for_each_in_flight = (
+        problem.live_values
+        + compiler.temporaries
+        + compiler.look_ahead * min(1, in_flight / _LONG_CODE)
+        + compiler.keeps_packed * min(1, sum(problem.loads) / 4)
+        + compiler.address * len(problem.loads) * (problem.vector < problem.widest_vector) / lanes.vector
+        + problem.is_transposing / 2  # a second layout, with addresses of its own
+    )
+    return (
+        compiler.scalars
+        + compiler.partial_pointers * bool(problem.column_sums)
+        + in_flight * for_each_in_flight
+        + elements * footprint.kept_values
+        + (lanes.rows - 1) * problem.row_values
+    )
+
+
+def shared_bytes_needed(problem: Problem, plan: Plan, config: LaunchConfig) -> int:
+    """At most. A tile that changes its layout goes through shared memory, in fp32."""
+    changes_layout = problem.is_transposing or problem.column_sums
+    return 4 * config.rows * (plan.tile_width if changes_layout else config.num_warps * max(problem.row_reductions))
 
 
 def programs_per_core(mode: RegisterMode, config: LaunchConfig) -> int:

@@ -43,6 +43,7 @@ def emit(scheduling: TritonScheduling, node: FusedNorm) -> None:
     environment = KernelEnvironment.of(planned.group.device)
     rendering = render(
         planned.program,
+        planned.problem,
         planned.plan,
         environment,
         frozenset(each.name for each in planned.program.arguments if each.value in overwritten),

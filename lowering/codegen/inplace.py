@@ -8,10 +8,12 @@ from torch._inductor.codegen.wrapper import can_match_buffer_size
 from torch._inductor.scheduler import ExternKernelSchedulerNode, SchedulerBuffer, SchedulerNode
 from torch._inductor.virtualized import V
 
+from ...heuristics import Plan
 from ..fuse.axes import Axes
 from ..scheduling import FusedNorm
 from ..trace.ops import Load, Store
 from ..trace.program import RowProgram
+from .passes import Passes
 
 
 def reusable_inputs(node: FusedNorm) -> dict[str, str]:
@@ -34,7 +36,7 @@ def reusable_inputs(node: FusedNorm) -> dict[str, str]:
                 and _dies_in(node, source)
                 and all(load.index == store.index for _, load in accesses if load.buffer == name)
                 and can_match_buffer_size(source.node, output.node)
-                and _waits_for_its_load(planned.program, store.buffer, name)
+                and _waits_for_its_load(planned.program, planned.plan, store.buffer, name)
             ):
                 reused[store.buffer] = name
                 break
@@ -65,9 +67,11 @@ def _dies_in(node: FusedNorm, buffer: SchedulerBuffer) -> bool:
     )
 
 
-def _waits_for_its_load(program: RowProgram, output: str, source: str) -> bool:
+def _waits_for_its_load(program: RowProgram, plan: Plan, output: str, source: str) -> bool:
     """Whether each stored element is computed from the one that it overwrites, so no lane can overtake."""
     pointers = {each.value: each.name for each in program.arguments}
     loads = [op for op in program.ops.values() if isinstance(op, Load) and op.address.pointer == pointers.get(source)]
     stores = [s for s in program.statements if isinstance(s, Store) and s.address.pointer == pointers[output]]
-    return len(loads) == len(stores) == 1 and loads[0] in program.needed_for(stores[0].inputs)
+    if not len(loads) == len(stores) == 1 or loads[0] not in program.needed_for(stores[0].inputs):
+        return False
+    return not (plan.strategy.launches_each_pass and Passes(program).is_read_after(stores[0], loads[0]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,14 +15,16 @@ import jinja2.ext
 import sympy
 from torch.utils._sympy.functions import CeilDiv, Max, Min
 
-from ...heuristics import LaunchConfig, Plan, Walk
+from ...heuristics import Extent, Kernel, Plan, Problem
+from ...heuristics.plans import next_power_of_2
 from .. import compat
 from ..trace.program import Argument, RowProgram
-from ..trace.signature import KernelEnvironment
+from ..trace.reductions import Gathering
+from ..trace.signature import RUN, KernelEnvironment
+from .passes import Passes
 from .splice import Splicer
 
 KERNEL_NAME = "xpu_norm_kernel"  # stands in until the graph has numbered the kernel
-_TEMPLATES = {Walk.RESIDENT: "resident_rows", Walk.REREAD: "resident_rows", Walk.LOOPED: "looped_rows"}
 
 
 class _KeepIndentation(jinja2.ext.Extension):
@@ -34,7 +37,7 @@ class _KeepIndentation(jinja2.ext.Extension):
 
 @functools.cache
 def _environment() -> jinja2.Environment:
-    return jinja2.Environment(
+    environment = jinja2.Environment(
         loader=jinja2.PackageLoader("inductor_xpu_norm.templates", ""),
         extensions=[_KeepIndentation, "jinja2.ext.do"],
         undefined=jinja2.StrictUndefined,
@@ -42,10 +45,14 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
+    environment.globals.update(gathering=Gathering, next_power_of_2=next_power_of_2)
+    environment.filters["suffixed"] = operator.add
+    return environment
 
 
 @dataclass(frozen=True)
 class Launch:
+    kernel: Kernel
     label: str  # the strategy, or the part of it, for the kernel's name
     source: str  # a module that defines KERNEL_NAME
     arguments: tuple[Argument, ...]
@@ -60,44 +67,50 @@ class Rendering:
     workspaces: dict[str, sympy.Expr]  # the fp32 elements behind each workspace argument
 
 
+class _SymbolicExtent(Extent):
+    @staticmethod
+    def ceil_div(dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:
+        return CeilDiv(dividend, divisor)
+
+    @staticmethod
+    def clamp(size: sympy.Expr, *limits: sympy.Expr) -> sympy.Expr:
+        return Max(1, Min(size, *limits))
+
+
 def render(
-    program: RowProgram, plan: Plan, environment: KernelEnvironment, overwritten: frozenset[str] = frozenset()
+    program: RowProgram,
+    problem: Problem,
+    plan: Plan,
+    environment: KernelEnvironment,
+    overwritten: frozenset[str] = frozenset(),
 ) -> Rendering:
     """`overwritten` names the arguments whose contents the autotuner must restore after a trial."""
-    segments = program.segments.size if program.segments else sympy.S.One
-    workers = sympy.Integer(plan.programs or 0)
-    workspaces = {}
-    if plan.sum_stages == 2:
-        workspaces["partials"] = len(program.sums) * workers * segments * program.width_size
-    if plan.walk is Walk.SPLIT:
-        workspaces["row_partials"] = len(program.row_results) * program.rows_size * plan.tiles
-    if plan.programs and not program.rows_size.is_Integer:
-        steps = CeilDiv(sympy.cancel(program.rows_size / segments), plan.configs[0].rows)
-        workers = Max(1, Min(workers, steps))
+    passes, segments = Passes(program), program.segments.size if program.segments else sympy.S.One
+    extent = _SymbolicExtent(
+        rows=program.rows_size,
+        width=program.width_size,
+        segments=segments,
+        segment_rows=sympy.cancel(program.rows_size / segments),
+        per_segment=tuple(total.per_segment for total in program.sums),
+        row_results=len(program.row_results),
+        row_values=len(passes.carried),
+    )
+    schedule = plan.strategy.schedule(problem, plan, extent)
+    workspaces = {name: sympy.S(size) for name, size in schedule.workspaces.items() if size != 0}
+    chunks = sympy.S(schedule.chunks)
     arguments = (
         *program.arguments,
         *(Argument(name, "*fp32", True, name) for name in workspaces),
-        Argument("workers", "i32", False, workers),
+        Argument("workers", "i32", False, sympy.S(schedule.workers)),
+        Argument("chunks", "i32", False, chunks),
     )
-
-    def launch(template: str, programs: sympy.Expr | None, **context: Any) -> Launch:
-        return _launch(template, program, plan, environment, arguments, programs, overwritten, **context)
-
-    if plan.sum_tile and plan.sum_stages == 1:
-        launches = [launch("one_stage", workers + plan.sum_tile.blocks(int(program.width)))]
-    elif plan.walk is Walk.SPLIT:
-        phases = range(len(program.phases) + 1)
-        launches = [launch("split_rows", workers * segments * plan.tiles, phase=phase) for phase in phases]
-    else:
-        template = "symbolic_width" if program.width_arguments else _TEMPLATES[plan.walk]
-        launches = [launch(template, workers * segments if plan.programs else None)]
-    if plan.sum_tile and plan.sum_stages == 2:
-        jobs = sum(
-            (segments if total.per_segment else 1)
-            * CeilDiv(program.width_size, plan.finishing_tile(total.per_segment).columns)
-            for total in program.sums
-        )
-        launches.append(launch("finish_sums", jobs, pointers=()))
+    launches = []
+    for kernel in schedule.kernels:
+        own = program if kernel.phase is None else passes.program_of(kernel.phase, not plan.folds_combining)
+        body = _body(kernel, own, plan, passes=passes, chunks=chunks if chunks.is_Integer else "chunks")
+        if not kernel.config and any(each.name == RUN for each in arguments):
+            body = _environment().get_template("symbolic_width.py.jinja").render(body=body)
+        launches.append(_launch(kernel, body, program, plan, environment, arguments, overwritten))
     return Rendering(tuple(launches), workspaces)
 
 
@@ -110,39 +123,40 @@ def render_together(
     for slot in range(1, slots):
         own = alike[slot % len(alike)].arguments  # a spare slot is never read
         arguments += (replace(each, name=f"{each.name}_{slot}") for each in own if each.is_pointer)
+    kernel = replace(first.kernel, programs=sympy.Mul(first.programs, len(alike)))
     pointers = [each.name for each in first.arguments if each.is_pointer]
-    programs = sympy.Mul(first.programs, len(alike))
-    return _launch("finish_sums", program, plan, environment, arguments, programs, pointers=pointers, slots=slots)
+    body = _body(kernel, program, plan, pointers=pointers, slots=slots)
+    return _launch(kernel, body, program, plan, environment, arguments)
 
 
-def _body(template: str, program: RowProgram, plan: Plan, **context: Any) -> str:
-    place = "tl.program_id(0)" + (".to(tl.int64)" if program.index_type == "tl.int64" else "")
-    context |= {
+def _body(kernel: Kernel, program: RowProgram, plan: Plan, **context: Any) -> str:
+    context = {
         "program": program,
         "plan": plan,
         "fused": Splicer(program),
-        "sums": program.sums,
-        "place": place,
-    }
-    text = _environment().get_template(f"{template}.py.jinja").render(context)
+        "sums": program.sums if kernel.has_sums else (),
+        "place": "tl.program_id(0)" + (".to(tl.int64)" if program.index_type == "tl.int64" else ""),
+        "phase": kernel.phase,
+        "holds_groups": kernel.holds_groups,
+        "rereads": plan.strategy.rereads,
+        "pointers": (),
+    } | context
+    text = _environment().get_template(f"{kernel.template}.py.jinja").render(context)
     return "\n".join(line for line in text.splitlines() if line.strip())
 
 
 def _launch(
-    template: str,
+    kernel: Kernel,
+    body: str,
     program: RowProgram,
     plan: Plan,
     environment: KernelEnvironment,
     offered: Sequence[Argument],
-    programs: sympy.Expr | None,
     overwritten: frozenset[str] = frozenset(),
-    **context: Any,
 ) -> Launch:
-    body, is_finishing = _body(template, program, plan, **context), template == "finish_sums"
-    backend_options = compat.backend_options(environment.triton_meta["device"].type, plan, is_finishing)
-    label, configs = plan.strategy, plan.configs
-    if is_finishing and plan.sum_tile:
-        label, configs = template, (LaunchConfig(plan.sum_tile.rows, plan.sum_tile.num_warps),)
+    backend_options = compat.backend_options(environment.triton_meta["device"].type, plan, bool(kernel.config))
+    label, configs = (kernel.template, (kernel.config,)) if kernel.config else (plan.name, plan.configs)
+    programs = None if kernel.programs is None else sympy.S(kernel.programs)
     words = {node.id for node in ast.walk(ast.parse(body)) if isinstance(node, ast.Name)}
     if programs is None:
         words.add("xnumel")  # Inductor's one-dimensional grid reads it
@@ -177,4 +191,4 @@ def _launch(
             body=body,
         )
     )
-    return Launch(label, source + "\n", arguments, programs, triton_meta, inductor_meta)
+    return Launch(kernel, label, source + "\n", arguments, programs, triton_meta, inductor_meta)

@@ -8,8 +8,13 @@ from collections.abc import Iterable, Sequence
 from ..fuse.axes import Axes
 from ..trace.ops import BoundsCheck, Compute, Load, Op, Statement
 from ..trace.program import ColumnSum, RowProgram
+from ..trace.reductions import Reduction
 
-Tile = int | str
+Tile = int
+
+
+def _values(statements: Iterable[Statement], summed: Iterable[ColumnSum | Reduction]) -> list[str]:
+    return [*(name for statement in statements for name in statement.inputs), *(each.value for each in summed)]
 
 
 class Splicer:
@@ -40,8 +45,9 @@ class Splicer:
                     lines += self._checks_of(op, tile)
         return "\n".join(lines)
 
-    def compute_per_row(self, values: Iterable[str]) -> str:
-        """The part of `values` that no column changes, ahead of a loop over columns."""
+    def compute_per_row(self, statements: Iterable[Statement], reductions: Iterable[Reduction]) -> str:
+        """What no column changes of the values behind them, ahead of a loop over columns."""
+        values = _values(statements, reductions)
         return self.compute([op.name for op in self._program.needed_for(values) if not op.axes & Axes.COLUMN], [0])
 
     def run(self, statements: Iterable[Statement], tiles: Sequence[Tile]) -> str:
@@ -59,7 +65,11 @@ class Splicer:
         self._written = {key for key in self._written if tiles is not None and key[1] not in tiles}
         return ""
 
-    def evict(self, policy: str) -> str:
+    def keep_only(self, values: Iterable[str]) -> str:
+        self._written = {self._key(name, None) for name in values}
+        return ""
+
+    def evict(self, policy: str | None) -> str:
         """Tell the cache whether the rows loaded from here on will be read again."""
         self._eviction = policy
         return ""
@@ -77,35 +87,29 @@ class Splicer:
             if statement.axes is Axes.ELEMENT and all(self._program.ops[n].phase <= phase for n in statement.inputs)
         ]
 
-    def has_column_statements(self) -> bool:
-        return any(statement.axes & Axes.COLUMN for statement in self._program.statements)
-
-    def last_pass_loads(self) -> list[str]:
-        """Every direct load that the outputs need. Loads cannot move past a store, so they all go first."""
-        outputs = [name for statement in self._program.statements for name in statement.inputs]
-        needed = self._program.needed_for([*outputs, *(total.value for total in self._program.sums)])
-        return [op.name for op in needed if isinstance(op, Load) and not op.inputs]
+    def loads_for(self, statements: Iterable[Statement], summed: Iterable[ColumnSum | Reduction] = ()) -> list[str]:
+        """The direct loads behind them. Loads cannot move past a store, so they all go first."""
+        values = _values(statements, summed)
+        return [op.name for op in self._program.needed_for(values) if isinstance(op, Load) and not op.inputs]
 
     def weight_loads(self) -> list[str]:
         needed = self._program.needed_for(self._program.row_invariants)
         return [op.name for op in needed if isinstance(op, Load) and not op.inputs]
 
-    def load_pivots(self) -> str:
-        """Column 0 of the rows whose mean is taken, before any store can overwrite it."""
-        values = [each.value for phase in self._program.phases for each in phase if each.kind == "moments"]
-        return self.compute([op.name for op in self._program.needed_for(values) if not op.phase], ["first"])
+    def of_elements(self, values: Iterable[str]) -> list[str]:
+        return [name for name in values if self._program.ops[name].axes is Axes.ELEMENT]
 
-    def load_ahead(self, tiles: Sequence[Tile]) -> str:
-        return "\n".join(f"next_{self.name(op.name, t)} = {self._code(op, t)}" for op, t in self._ahead(tiles))
+    def load_ahead(self, loads: Sequence[str], tiles: Sequence[Tile]) -> str:
+        return "\n".join(f"next_{self.name(op.name, t)} = {self._code(op, t)}" for op, t in self._ahead(loads, tiles))
 
-    def take_loaded(self, tiles: Sequence[Tile]) -> str:
-        self._written.update(self._key(op.name, tile) for op, tile in self._ahead(tiles))
-        names = [self.name(op.name, tile) for op, tile in self._ahead(tiles)]
+    def take_loaded(self, loads: Sequence[str], tiles: Sequence[Tile]) -> str:
+        self._written.update(self._key(op.name, tile) for op, tile in self._ahead(loads, tiles))
+        names = [self.name(op.name, tile) for op, tile in self._ahead(loads, tiles)]
         return "\n".join(f"{name} = next_{name}" for name in names)
 
-    def _ahead(self, tiles: Sequence[Tile]) -> list[tuple[Op, Tile]]:
-        loads = [self._program.ops[name] for name in self._program.direct_loads]
-        return [(op, tile) for tile in tiles for op in loads if op.axes is Axes.ELEMENT or tile == tiles[0]]
+    def _ahead(self, loads: Sequence[str], tiles: Sequence[Tile]) -> list[tuple[Op, Tile]]:
+        ops = [self._program.ops[name] for name in loads]
+        return [(op, tile) for tile in tiles for op in ops if op.axes is Axes.ELEMENT or tile == tiles[0]]
 
     def _key(self, name: str, tile: Tile | None) -> tuple[str, Tile | None]:
         return name, tile if name in self._per_tile else None

@@ -9,7 +9,7 @@ A rolled position has digits of its own, which makes shifted windows linear too.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import sympy
@@ -87,16 +87,21 @@ def _distribute(index: sympy.Expr) -> sympy.Expr:
 
 
 class RowSpace:
-    """The `rows` x `width` elements over which a norm and its fused neighbours iterate."""
+    """The `rows` x `width` elements over which a norm and its fused neighbours iterate.
 
-    def __init__(self, rows: sympy.Expr, width: sympy.Expr) -> None:
-        self.rows, self.width = rows, width
+    Each `group_rows` neighbouring rows share a statistic. A GroupNorm has a row for each sample and channel.
+    """
+
+    def __init__(self, rows: sympy.Expr, width: sympy.Expr, group_rows: int = 1) -> None:
+        self.rows, self.width, self.group_rows = rows, width, sympy.Integer(group_rows)
         self._digits: dict[sympy.Symbol, Digit] = {}
         # Sympy is slow, and each layer of a model asks the same questions.
         for method in (self.symbol, self.axes, self.divmod, self.counts_to, self.normalize, self.stride):
             setattr(self, method.__name__, functools.cache(method))
         self.row = self.symbol(Digit(Axes.ROW, sympy.S.One, rows))
         self.column = self.symbol(Digit(Axes.COLUMN, sympy.S.One, width))
+        self.group = self.symbol(Digit(Axes.ROW, self.group_rows, sympy.cancel(rows / group_rows)))
+        self.member = self.symbol(Digit(Axes.ROW, sympy.S.One, self.group_rows))
 
     def size(self, axis: Axes) -> sympy.Expr:
         return self.rows if axis is Axes.ROW else self.width
@@ -252,16 +257,25 @@ class RowSpace:
         lowest = {self.symbol(d): sympy.S(self.stride(d.roll.position, axis) if d.roll else 1) for d in fastest}
         return abs(sizevars.optimization_hint(index.xreplace(origin | lowest) - index.xreplace(origin)))
 
-    def spell_out(self, index: sympy.Expr, names: dict[Axes, sympy.Expr]) -> sympy.Expr:
-        """Replace digits by the divisions and remainders of `names` that a kernel evaluates."""
+    def run(self, index: sympy.Expr, axis: Axes) -> sympy.Expr | None:
+        """How many steps along `axis` are contiguous in `index`, if any is."""
+        lengths = (digit.length for digit in self.digits(index) if digit.axis is axis and digit.divisor == 1)
+        return next(lengths, None) if self.stride(index, axis) == 1 else None
+
+    def spell_out(
+        self, index: sympy.Expr, names: dict[Axes, sympy.Expr], size: Callable[[sympy.Expr], sympy.Expr] = sympy.S
+    ) -> sympy.Expr:
+        """Replace digits by the divisions and remainders of `names` that a kernel evaluates. `size` spells sizes."""
 
         def spelled(digit: Digit) -> sympy.Expr:
-            whole, size = names[digit.axis], self.size(digit.axis)
+            whole, length = names[digit.axis], self.size(digit.axis)
             if digit.roll:
-                position, shift, size = digit.roll
-                whole = ModularIndexing(self.spell_out(position, names) + shift, 1, size)
-            if _equal(digit.divisor * digit.length, size):
-                return FloorDiv(whole, digit.divisor)
-            return ModularIndexing(whole, digit.divisor, digit.length)
+                position, shift, length = digit.roll
+                whole = ModularIndexing(self.spell_out(position, names) + shift, 1, length)
+            if _equal(digit.divisor * digit.length, length):
+                return FloorDiv(whole, size(digit.divisor))
+            return ModularIndexing(whole, size(digit.divisor), size(digit.length))
 
+        if (linear := self.terms(index)) is not None:
+            return sympy.Add(size(linear[1]), *(size(step) * spelled(digit) for digit, step in linear[0].items()))
         return index.xreplace({self.symbol(digit): spelled(digit) for digit in self.digits(index)})

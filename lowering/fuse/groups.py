@@ -7,12 +7,15 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
+import sympy
+from torch._inductor import ir
 from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler, SchedulerNode
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
 from .. import compat
+from ..match.tags import TAG, Norm, Reduces
 from .axes import Axes
 from .cycles import CycleChecker
 from .digits import Digit, RowSpace
@@ -22,6 +25,14 @@ MAX_PLACEMENTS = 64  # Inductor's own `max_fusion_size`
 MAX_COLUMN_SUMS = 6  # each takes a register for every element of the tile
 MIN_SEGMENT_ROWS = 32  # with fewer, each segment's partials are a large part of the traffic
 MAX_TRANSPOSED_WIDTH = 1024  # beyond it a tile holds too few rows to fill a cache line of a transpose
+
+
+def norm_of(node: BaseSchedulerNode) -> Norm | None:
+    """The norm whose row reduction `node` is. Its origins include inlined producers; the last is its own."""
+    if type(node) is not SchedulerNode or not isinstance(node.node, ir.ComputedBuffer) or not node.is_reduction():
+        return None
+    origins = node.node.data.origins
+    return max(origins).meta.get(TAG) if origins else None
 
 
 class FusionContext:
@@ -46,8 +57,14 @@ class FusionContext:
 class RowGroup:
     """Loops that one kernel can run row by row, with the same result as running them one after another."""
 
-    def __init__(self, seed: LoopNest, context: FusionContext) -> None:
-        self.space = context.space(*map(sympy_product, (seed.sizes[: seed.kept], seed.sizes[seed.kept :])))
+    def __init__(self, node: SchedulerNode, norm: Norm, context: FusionContext) -> None:
+        """`node` is one of the reductions over the elements of `norm`."""
+        seed = context.loop(node, norm.group_rows == 1)
+        assert seed is not None, "norms are never split by Inductor"
+        rows, width = map(sympy_product, (seed.sizes[: seed.kept], seed.sizes[seed.kept :]))
+        if norm.reduces is Reduces.GROUP:
+            rows, width = rows * norm.group_rows, sympy.cancel(width / norm.group_rows)
+        self.space, self.over_positions = context.space(rows, width, norm.group_rows), norm.over_positions
         self.device = seed.nodes[0].get_device()
         self.placements: list[Placement] = []
         self.nodes: list[SchedulerNode] = []
@@ -110,7 +127,7 @@ class RowGroup:
                 yield ours, other, theirs
 
     def _pays(self, placement: Placement) -> bool:
-        if self._transposes(placement) and not self._transposes(self.placements[0]):
+        if self._transposes(placement) and not (self.over_positions or self._transposes(self.placements[0])):
             width = V.graph.sizevars.optimization_hint(self.space.width)
             if width > MAX_TRANSPOSED_WIDTH:
                 return False
@@ -129,6 +146,8 @@ class RowGroup:
                 return sums < MAX_COLUMN_SUMS
             rows, segments = map(V.graph.sizevars.optimization_hint, (self.space.rows, placement.segment.length))
             return sums < MAX_COLUMN_SUMS and self.segment is None and rows >= MIN_SEGMENT_ROWS * segments
+        if placement.role is Role.SUM_OF_ROWS:  # it runs where a group's rows meet, which is after a reduction
+            return norm_of(placement.loop.nodes[0]) is not None
         if placement.role is Role.AFTER_COLUMN_SUM:
             # It runs where its one sum is finished, after the rows are gone.
             sources = {other for _, other, theirs in self._meetings(placement) if theirs.is_store}

@@ -22,6 +22,9 @@ from .digits import Digit, RowSpace, Terms, is_mixed_radix
 class Role(enum.Enum):
     POINTWISE = enum.auto()  # one value for each element, or for each row
     ROW_REDUCTION = enum.auto()
+    PER_GROUP = enum.auto()  # one value for each group of rows. Each of its rows computes it, and the first stores it
+    GROUP_REDUCTION = enum.auto()  # over all elements of a group
+    SUM_OF_ROWS = enum.auto()  # over one value for each row of a group
     COLUMN_SUM = enum.auto()
     AFTER_COLUMN_SUM = enum.auto()  # a cast or a scale of the finished sum
 
@@ -42,12 +45,13 @@ class LoopNest:
     body: LoopBody
 
     @classmethod
-    def of(cls, node: SchedulerNode) -> LoopNest | None:
+    def of(cls, node: SchedulerNode, reordered: bool = True) -> LoopNest | None:
+        """Unless `reordered`, its loops follow the dimensions of its tensor, whatever their strides."""
         buffer = node.node
         if not isinstance(buffer, ir.ComputedBuffer):
             return None
         if buffer._split_size is None:
-            return cls((node,), node._body)
+            return cls((node,), node._body if reordered else buffer.get_default_sizes_body()[1])
         users = [user.node for user in node.get_outputs()[0].users]
         if len(users) != 1 or type(users[0]) is not SchedulerNode or users[0].node._split_size is not None:
             return None
@@ -118,11 +122,20 @@ def possible_placements(loop: LoopNest, space: RowSpace, known: Iterable[Access]
     tried: list[Sequence[sympy.Expr] | None] = [None]
 
     def candidates() -> Iterator[Sequence[sympy.Expr] | None]:
+        is_grouped = space.group_rows > 1
         if not reduced:
-            for flat in (space.row * space.width + space.column, space.row, space.column):
+            for flat in (
+                space.row * space.width + space.column,
+                space.row,
+                space.group if is_grouped else space.column,
+            ):
                 yield space.unflatten(flat, kept)
         else:
-            for outer, inner in ((space.row, space.column), (space.column, space.row)):
+            in_groups = (space.group, space.member * space.width + space.column), (space.group, space.member)
+            for outer, inner in (
+                (space.row, space.column),
+                *(in_groups if is_grouped else [(space.column, space.row)]),
+            ):
                 first, second = space.unflatten(outer, kept), space.unflatten(inner, reduced)
                 yield None if first is None or second is None else first + second
         for theirs in known:
@@ -190,11 +203,23 @@ def _placement(loop: LoopNest, coordinates: Sequence[sympy.Expr], space: RowSpac
     if bool(reduced) != bool(loop.reduction_type):
         return None
     segment = _joined(on(Axes.ROW, kept))
-    is_per_column = covers(Axes.COLUMN, kept) and (segment is not None or not on(Axes.ROW, kept))
+    steps = [(digit.divisor / space.group_rows, digit.length) for digit in kept if digit.axis is Axes.ROW]
+    is_per_group = (
+        space.group_rows > 1 and len(steps) == len(kept) and is_mixed_radix(steps, space.rows / space.group_rows)
+    )
+    is_per_column = (
+        space.group_rows == 1 and covers(Axes.COLUMN, kept) and (segment is not None or not on(Axes.ROW, kept))
+    )
     if not reduced and all_rows and (all_columns or not on(Axes.COLUMN, kept)):
         role, axes, segment = Role.POINTWISE, Axes.ELEMENT if all_columns else Axes.ROW, None
     elif all_rows and all_columns and covers(Axes.COLUMN, reduced) and not on(Axes.ROW, reduced):
         role, axes, segment = Role.ROW_REDUCTION, Axes.ROW, None
+    elif is_per_group and not reduced:
+        role, axes, segment = Role.PER_GROUP, Axes.ROW, None
+    elif is_per_group and all_rows and all_columns and loop.reduction_type in ("sum", "welford_reduce"):
+        role, axes, segment = Role.GROUP_REDUCTION, Axes.ROW, None
+    elif is_per_group and all_rows and not on(Axes.COLUMN, reduced) and loop.reduction_type == "sum":
+        role, axes, segment = Role.SUM_OF_ROWS, Axes.ROW, None
     elif all_rows and all_columns and is_per_column and loop.reduction_type == "sum":
         role, axes = Role.COLUMN_SUM, Axes.COLUMN
     elif not reduced and is_per_column:
@@ -203,6 +228,8 @@ def _placement(loop: LoopNest, coordinates: Sequence[sympy.Expr], space: RowSpac
         return None
     if axes is Axes.COLUMN and any(d.roll for each in coordinates[: loop.kept] for d in space.digits(each)):
         return None  # the finishing kernel knows its segment, but no row to rotate
+    if space.group_rows > 1 and any(digit.roll for each in coordinates for digit in space.digits(each)):
+        return None  # a rolled row may belong to another group
     values = dict(zip(loop.body.var_ranges, coordinates, strict=True))
     accesses = [dataclasses.replace(a, index=space.normalize(a.index.xreplace(values))) for a in loop.accesses]
     return Placement(loop, tuple(coordinates), role, axes, segment, tuple(accesses))

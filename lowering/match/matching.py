@@ -51,6 +51,8 @@ def _reason_to_decline(found: Found, is_trusted: Callable[[torch.device], bool])
         return "Inductor is set to compute in half precision"
     if compat.wants_eager_reduction_order():
         return "Inductor is set to reduce in eager's order"
+    if found.norm.over_positions and compat.is_batch_invariant():
+        return "Inductor is set to be batch-invariant"
     if value.dtype not in _DTYPES:
         return f"it computes in {value.dtype}"
     if statically_known_true(value.numel() == 0):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -25,19 +26,19 @@ from torch._inductor.pattern_matcher import (
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from .tags import Norm
+from .tags import Norm, Reduces
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
 _CASTS = {prims.convert_element_type.default, aten.alias.default, aten.clone.default, aten.detach.default}
 _VIEWS = {aten.view.default, aten.reshape.default, aten.unsqueeze.default, aten.expand.default}
+_RESHAPES = {aten.view.default, aten.reshape.default, aten._unsafe_view.default}
 _MULTIPLY = {aten.mul.Tensor, aten.mul.Scalar}
 _DIVIDE = {aten.div.Tensor, aten.div.Scalar}
 _GUARDS = {aten.add.Tensor, aten.add.Scalar, aten.clamp_min.default, aten.maximum.default}
 _SUMS = {aten.sum.dim_IntList, aten.mean.dim}
 _VARIANCES = {aten.var_mean.correction, aten.var.correction}
 _numbers = itertools.count()
-_OTHER_NORMS = re.compile("batch_norm|group_norm|instance_norm|weight_norm")
 
 
 @dataclass(frozen=True)
@@ -81,31 +82,90 @@ def reductions_of(graph: Graph, norms: list[Found]) -> dict[Node, Norm]:
     by_sequence.pop(-1, None)
     for node in (node for target in _SUMS for node in graph.find_nodes(op="call_function", target=target)):
         for found in by_sequence.get(node.meta.get("seq_nr"), []):
-            if node.meta.get("partitioner_tag") == "is_backward" and _reduces_like(node, found):
-                reductions[node] = dataclasses.replace(found.norm, is_backward=True)
+            if node.meta.get("partitioner_tag") == "is_backward" and (reduces := _backward_role(node, found)):
+                reductions[node] = dataclasses.replace(found.norm, reduces=reduces, is_backward=True)
     return reductions
+
+
+def _backward_role(node: Node, found: Found) -> Reduces | None:
+    if _reduces_like(node, found):
+        return found.norm.reduces
+    if "group_norm" not in _spelling(node) or 0 in _dims(node):
+        return None
+    # ATen's backward sums each channel of each sample, and then the channels of each group.
+    is_of_elements = _are_equal(node.args[0].meta["val"].numel(), found.value.numel())
+    if is_of_elements and not (found.norm.group_rows == 1 and statically_known_true(_width(node) == 1)):
+        return Reduces.ROW
+    return Reduces.ROWS if found.norm.group_rows > 1 else None
 
 
 def _norm_under(root: Node) -> Found | None:
     """Match `data * rsqrt(mean(data ** 2) + eps)`, or its variant with a variance, an L2 norm or a division."""
     statistic = _statistic_under(root.args[0])
-    if statistic is None or _OTHER_NORMS.search(str(root.meta.get("original_aten"))):
+    if statistic is None or "weight_norm" in _spelling(root):
         return None
     if statistic.target in _VARIANCES:
         data = statistic.args[0] if statistic.kwargs.get("correction") == 0 else None
     else:
         data = _squared(uncast(statistic.args[0]))
-    dims = _dims(statistic)
-    if data is None or not _is_feature_axis(dims, statistic.args[0].meta["val"].dim()):
+    if data is None:
         return None
     uncentred = _uncentred(data)
     scaled = tuple(node for node, other in _scalings(root) if _derives_from(other, uncentred))
     if not scaled:
         return None
     is_centred = statistic.target in _VARIANCES or uncentred is not uncast(data)
+    kind, group_rows = _kind(statistic, uncentred, scaled, is_centred)
+    if kind is None:
+        return None
     shape = tuple(str(size) for size in statistic.args[0].meta["val"].shape)
-    norm = Norm(next(_numbers), "layer_norm" if is_centred else "rms_norm", shape, dims, *_whereabouts(root))
+    reduces = Reduces.GROUP if group_rows > 1 else Reduces.ROW
+    norm = Norm(next(_numbers), kind, shape, _dims(statistic), *_whereabouts(root), group_rows, reduces)
     return Found(norm, uncentred, statistic, root, scaled)
+
+
+def _kind(statistic: Node, data: Node, scaled: tuple[Node, ...], is_centred: bool) -> tuple[str | None, int]:
+    """By the dimensions that the statistic covers. With it, how many channels share one."""
+    shape, dims, spelling = statistic.args[0].meta["val"].shape, _dims(statistic), _spelling(statistic)
+    rank, row_norm = len(shape), "layer_norm" if is_centred else "rms_norm"
+    is_trailing = bool(dims) and dims == tuple(range(rank - len(dims), rank))
+    if is_trailing and ("layer_norm" in spelling or "rms_norm" in spelling):
+        return row_norm, 1
+    if is_centred and dims[:1] == (0,) and len(dims) == rank - 1:
+        # ATen's InstanceNorm is a BatchNorm of one sample, which has the channels of all.
+        return "instance_norm" if rank > 2 and statically_known_true(shape[0] == 1) else "batch_norm", 1
+    if is_trailing and dims[0] == 2:
+        channels = shape[2] if "group_norm" in spelling else _channels_of_a_group(data, scaled)
+        if channels is not None:
+            # Without positions, or with a symbolic group, a whole group is one row.
+            has_rows = isinstance(channels, int) and not statically_known_true(_width(statistic) == channels)
+            return "group_norm", channels if has_rows else 1
+        if is_centred and rank > 3:
+            return "instance_norm", 1
+    return row_norm if is_trailing or (len(dims) == 1 and dims != (0,)) else None, 1
+
+
+def _channels_of_a_group(data: Node, scaled: tuple[Node, ...]) -> Any:
+    """Of a norm on `x.view(samples, groups, ...)` whose result is viewed as `x` again."""
+    if data.target not in _RESHAPES:
+        return None
+    image, groups = data.args[0].meta["val"].shape, data.meta["val"].shape[:2]
+    results = (user for node in scaled for each in (node, *node.users) if uncast(each) is node for user in each.users)
+    is_viewed_back = any(each.target in _RESHAPES and _are_equal(each.meta["val"].shape, image) for each in results)
+    is_split = len(image) > 2 and _are_equal(image[0], groups[0]) and statically_known_true(image[1] % groups[1] == 0)
+    return image[1] // groups[1] if is_viewed_back and is_split else None
+
+
+def _spelling(node: Node) -> str:
+    return str(node.meta.get("original_aten"))
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return statically_known_true(sym_eq(first, second))
+
+
+def _width(reduction: Node) -> Any:
+    return math.prod(reduction.args[0].meta["val"].shape[dim] for dim in _dims(reduction))
 
 
 def uncast(node: Any) -> Any:
@@ -162,11 +222,6 @@ def _dims(reduction: Node) -> tuple[int, ...]:
     return tuple(sorted(dim % rank for dim in dims or range(rank))) if rank else ()
 
 
-def _is_feature_axis(dims: tuple[int, ...], rank: int) -> bool:
-    """Trailing dimensions, or one channel dimension. Statistics across the batch are another norm's."""
-    return bool(dims) and (dims == tuple(range(rank - len(dims), rank)) or (len(dims) == 1 and dims != (0,)))
-
-
 def _scalings(node: Node, depth: int = 5) -> Iterator[tuple[Node, Node]]:
     """Each product or quotient of `node`, with its other operand."""
     for user in node.users if depth else ():
@@ -203,7 +258,7 @@ def _forward_reductions(found: Found) -> Iterator[Node]:
 def _reduces_like(node: Node, found: Found) -> bool:
     """The same rows as the norm's. A broadcast's gradient also sums over leading dimensions of size 1."""
     shape = node.args[0].meta["val"].shape
-    if len(shape) != found.value.dim() or not statically_known_true(sym_eq(shape, found.value.shape)):
+    if not _are_equal(shape, found.value.shape):
         return False
     return all(statically_known_true(shape[dim] == 1) for dim in set(_dims(node)) ^ set(found.norm.dims))
 

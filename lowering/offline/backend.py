@@ -17,7 +17,6 @@ import torch
 import torch._functorch.config
 from torch._inductor import compile_fx
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.decomposition import select_decomp_table
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.fx import GraphModule
 from torch.utils._pytree import tree_map_only
@@ -25,7 +24,7 @@ from torch.utils._pytree import tree_map_only
 from ... import heuristics
 from ...heuristics import DeviceProfile
 from .. import hooks, profiles
-from .decompositions import AS_ON_A_GPU
+from .decompositions import as_on_a_gpu, copy_before_group_norms
 from .fake_device import fake_device, move_graph
 
 
@@ -55,8 +54,8 @@ class OfflineBackend:
             "bundle_triton_into_fx_graph_cache": False,
         }
         with profiles.pretending(self.profile), torch._functorch.config.patch(enable_autograd_cache=False):
-            decompositions = select_decomp_table() | AS_ON_A_GPU
-            return compile_fx.compile_fx(module, example_inputs, self._compile_graph, patches, decompositions)
+            copy_before_group_norms(module, self.profile.device_type)
+            return compile_fx.compile_fx(module, example_inputs, self._compile_graph, patches, as_on_a_gpu())
 
     def _compile_graph(self, module: GraphModule, example_inputs: Sequence[Any], **kind: Any) -> Any:
         values = tree_map_only(torch.fx.Node, lambda node: node.meta["val"], module.graph.output_node().args[0])

@@ -62,6 +62,7 @@ def fake_device(profile: DeviceProfile) -> Iterator[torch.device]:
         f"torch.{kind}.current_device": lambda: 0,
         f"torch.{kind}.get_rng_state": lambda *_: torch.get_rng_state(),
         f"torch.{kind}.set_rng_state": lambda state, *_: torch.set_rng_state(state),
+        "torch._C._conv_determine_backend_memory_format": _convolution_layout,
         "torch.cuda.get_device_capability": lambda *_: (9, 0),
         # These Python bindings take a guard on the device, which is not there. The ops take none.
         "torch._subclasses.FakeTensor.copy_": lambda *args: torch.ops.aten.copy_(*args),
@@ -75,6 +76,12 @@ def fake_device(profile: DeviceProfile) -> Iterator[torch.device]:
             stack.enter_context(mock.patch(target, replacement))
         stack.enter_context(profiles.pretending(profile))
         yield torch.device(kind, 0)
+
+
+def _convolution_layout(x: torch.Tensor, weight: torch.Tensor, _: Any) -> torch.memory_format:
+    """cuDNN and oneDNN answer in channels-last if either operand is. Without a device, torch picks neither."""
+    layouts = map(torch._prims_common.suggest_memory_format, (x, weight))
+    return next((each for each in layouts if each != torch.contiguous_format), torch.contiguous_format)
 
 
 def _index_without_guard(tensor: torch.Tensor, index: Any) -> torch.Tensor:

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import collections
 import math
 
 import sympy
 from torch._inductor.virtualized import V
 
 from ...heuristics import Problem
+from .. import compat
 from ..fuse.axes import Axes
 from ..fuse.groups import RowGroup, is_transposed
 from ..fuse.placements import Access
-from .program import RowProgram, RowReduction
+from .ops import Compute
+from .program import RowProgram
+from .reductions import Reduction
+
+_COSTLY = {
+    "exp",
+    "erf",
+    "tanh",
+    "sigmoid",
+    "log",
+    "log1p",
+    "sin",
+    "cos",
+    "pow",
+    "sqrt",
+    "truediv",
+    "reciprocal",
+    "rand",
+}
 
 
 def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Problem:
@@ -34,6 +54,8 @@ def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Probl
     per_row = [a for a in in_memory if is_broadcast(a) and group.segment not in space.digits(a.index)]
     sizes = {access: V.graph.get_dtype(access.buffer).itemsize for access in moved}
     summed = program.needed_for(total.value for total in program.sums)
+    used = program.needed_for(program.roots)
+    runs = [space.run(access.index, axis) for access in moved for axis in (Axes.ROW, Axes.COLUMN)]
     return Problem(
         rows=max(1, hint(space.rows)),
         width=max(1, hint(space.width)),
@@ -49,13 +71,18 @@ def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Probl
         segments=max(1, hint(group.segment.length)) if group.segment else 1,
         dynamic_rows=not isinstance(space.rows, sympy.Integer),
         dynamic_width=not isinstance(space.width, sympy.Integer),
+        group_rows=program.group_rows,
+        over_positions=group.over_positions,
+        row_values=len(program.row_values),
+        costly_ops=sum(isinstance(op, Compute) and op.kind in _COSTLY and op.axes is Axes.ELEMENT for op in used),
+        ends_in_reduction=program.passes == len(program.phases),
+        alignment=math.gcd(16, *(hint(run) for run in runs if run is not None)),
+        batch_invariant=compat.is_batch_invariant(),
     )
 
 
-def _crossings(phase: tuple[RowReduction, ...]) -> list[int]:
-    """How many values cross lanes together, for each time that they do."""
-    sums = sum(reduction.kind == "sum" for reduction in phase)
-    return [sums] * bool(sums) + [1] * sum(len(each.results) for each in phase if each.kind != "sum")
+def _crossings(phase: tuple[Reduction, ...]) -> list[int]:
+    return [each for kind, count in collections.Counter(map(type, phase)).items() for each in kind.crossings(count)]
 
 
 def _live_values(program: RowProgram) -> int:

@@ -13,13 +13,7 @@ from typing import Any
 
 from ..fuse.axes import Axes
 from .ops import Load, Op, Statement
-
-
-@dataclass(frozen=True)
-class RowReduction:
-    kind: str  # "sum", "max", "min", or "moments": the mean and the sum of squared deviations
-    value: str
-    results: tuple[str, ...]
+from .reductions import Reduction
 
 
 @dataclass(frozen=True)
@@ -56,14 +50,14 @@ class Segments:
 class RowProgram:
     rows: str  # as code in the kernel
     width: str
-    width_arguments: tuple[str, ...]  # the sizes that a symbolic width is computed from
+    group_rows: int  # neighbouring rows that share a statistic: the channels of a GroupNorm's group
     rows_size: Any  # as expressions of the graph
     width_size: Any
     may_store_early: bool  # it overwrites nothing that it reads
     index_type: str
     segments: Segments | None
     ops: dict[str, Op]
-    phases: tuple[tuple[RowReduction, ...], ...]  # reductions of one phase are independent of each other
+    phases: tuple[tuple[Reduction, ...], ...]  # reductions of one phase are independent of each other
     statements: tuple[Statement, ...]
     sums: tuple[ColumnSum, ...]
     arguments: tuple[Argument, ...]
@@ -78,6 +72,23 @@ class RowProgram:
                 if not self.ops[name].is_result:
                     pending += self.ops[name].inputs
         return [op for op in self.ops.values() if op.name in needed]
+
+    def phase_of(self, statement: Statement) -> int:
+        return max((self.ops[name].phase for name in statement.inputs), default=0)
+
+    @functools.cached_property
+    def row_statements(self) -> list[Statement]:
+        return [statement for statement in self.statements if not statement.axes & Axes.COLUMN]
+
+    @functools.cached_property
+    def column_statements(self) -> list[Statement]:
+        return [statement for statement in self.statements if statement.axes & Axes.COLUMN]
+
+    @functools.cached_property
+    def passes(self) -> int:
+        """Over a row that is not held in registers: one for each phase, and one for what needs the last results."""
+        is_late = any(self.phase_of(statement) == len(self.phases) for statement in self.column_statements)
+        return len(self.phases) + (is_late or bool(self.sums))
 
     @functools.cached_property
     def roots(self) -> list[str]:
@@ -98,6 +109,17 @@ class RowProgram:
         varying = [op for op in self.needed_for(self.roots) if op.axes & Axes.ROW and not op.is_result]
         used = {*self.roots, *(name for op in varying for name in op.inputs)}
         return [op.name for op in self.ops.values() if op.name in used and op.axes is Axes.COLUMN]
+
+    @functools.cached_property
+    def row_values(self) -> list[str]:
+        """The fp32 values, such as the mean, that each column of a row uses unchanged."""
+        varying = [op for op in self.needed_for(self.roots) if op.axes & Axes.COLUMN and not op.is_result]
+        used = {name for user in (*varying, *self.column_statements) for name in user.inputs}
+        used |= {each.value for each in (*self.sums, *(reduction for phase in self.phases for reduction in phase))}
+        for op in reversed(self.ops.values()):
+            if op.name in used and op.axes is Axes.ROW and not op.is_fp32:
+                used.update(op.inputs)
+        return [op.name for op in self.ops.values() if op.name in used and op.axes is Axes.ROW and op.is_fp32]
 
     @functools.cached_property
     def direct_loads(self) -> list[str]:

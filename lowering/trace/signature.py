@@ -15,12 +15,16 @@ from torch._inductor.virtualized import V
 
 from .program import Argument
 
+RUN = "rrun"  # the argument for the length of a contiguous run of columns, where that is symbolic
 
-def describe_arguments(printer: TritonKernel, rows: sympy.Expr) -> tuple[Argument, ...]:
+
+def describe_arguments(printer: TritonKernel, sizes: dict[str, sympy.Expr]) -> tuple[Argument, ...]:
+    """Inductor's, then our own `sizes`."""
     names, values, signature, _ = printer.args.python_argdefs()
-    names.append(ArgName("xnumel"))
-    values.append(rows)
-    signature.append(SizeArg("xnumel", rows))
+    for name, size in sizes.items():
+        names.append(ArgName(name))
+        values.append(size)
+        signature.append(SizeArg(name, size))
     types = signature_to_meta(signature, size_dtype=printer.index_dtype, argdefs=names)
     attributes = config_of(signature)
     return tuple(

@@ -21,18 +21,20 @@ from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.utils import sympy_index_symbol, triton_type, upcast_compute_type
 from torch._inductor.virtualized import V
 
+from ...heuristics.plans import next_power_of_2
 from ..fuse.axes import Axes
+from ..fuse.digits import exact_quotient
 from ..fuse.groups import RowGroup
 from ..fuse.placements import Placement, Role
 from .ops import Address, BoundsCheck, Code, Compute, Load, Op, Statement, Store, operand
-from .program import ColumnSum, RowProgram, RowReduction, Segments
-from .signature import describe_arguments
+from .program import ColumnSum, RowProgram, Segments
+from .reductions import KINDS, Moments, Reduction, Sum
+from .signature import RUN, describe_arguments
 
 _COORDINATES = {Axes.ROW: sympy_index_symbol(operand("xindex")), Axes.COLUMN: sympy_index_symbol(operand("rindex"))}
 _SEGMENT = sympy_index_symbol("xsegment")
 _MASKS = {Axes.ROW: operand("xmask"), Axes.COLUMN: operand("rmask")}
 _TEMPLATE_OPERANDS = {"xindex": Axes.ROW, "xmask": Axes.ROW, "rindex": Axes.COLUMN, "rmask": Axes.COLUMN}
-_REDUCTION_KINDS = {"sum": "sum", "max": "max", "min": "min", "welford_reduce": "moments"}
 # These need the whole tile, or print code that depends on its shape.
 _UNSUPPORTED_OPS = {"scan", "sort", "bucketize", "frexp", "dot", "device_assert_async", "rand_eager"}
 _HALF = (torch.float16, torch.bfloat16)
@@ -85,8 +87,11 @@ class _Tracer(WrapperHandler):
         self._stored: dict[str, CSEVariable] = {}
         self._ops: dict[str, Op] = {}
         self._statements: list[Statement] = []
-        self._reductions: dict[tuple[str, str], tuple[CSEVariable, ...]] = {}
+        self._reductions: dict[tuple[type[Reduction], str], tuple[CSEVariable, ...]] = {}
         self._sums: dict[str, tuple[str, bool, list[Statement]]] = {}
+        runs = (self._space.run(access.index, Axes.COLUMN) for each in group.placements for access in each.accesses)
+        symbolic = (run for run in runs if run is not None and not run.is_Integer)
+        self._run = min(symbolic, key=V.graph.sizevars.optimization_hint, default=None)
 
     def run(self, placement: Placement) -> None:
         self._placement = placement
@@ -96,9 +101,9 @@ class _Tracer(WrapperHandler):
         body(placement.coordinates)
 
     def program(self) -> RowProgram:
-        phases: dict[int, list[RowReduction]] = {}
+        phases: dict[int, list[Reduction]] = {}
         for (kind, value), results in self._reductions.items():
-            reduction = RowReduction(kind, value, tuple(map(_name, results)))
+            reduction = kind(value, tuple(map(_name, results)))
             phases.setdefault(self._ops[value].phase, []).append(reduction)
         segments = None
         if digit := self._group.segment:
@@ -109,7 +114,7 @@ class _Tracer(WrapperHandler):
         return RowProgram(
             rows=str(rows) if rows.is_Integer else "xnumel",
             width=str(width) if width.is_Integer else f"({self._print(width)}).to({self._printer.index_dtype})",
-            width_arguments=tuple(sorted(map(str, self._printer.rename_indexing(width).free_symbols))),
+            group_rows=int(self._space.group_rows),
             rows_size=rows,
             width_size=width,
             may_store_early=not self._printer.mutations,
@@ -122,7 +127,7 @@ class _Tracer(WrapperHandler):
                 ColumnSum(value, result, per_segment, tuple(stores))
                 for result, (value, per_segment, stores) in self._sums.items()
             ),
-            arguments=describe_arguments(self._printer, self._space.rows),
+            arguments=describe_arguments(self._printer, {"xnumel": rows} | ({RUN: self._run} if self._run else {})),
         )
 
     # Recording
@@ -167,8 +172,13 @@ class _Tracer(WrapperHandler):
     def _print(self, index: sympy.Expr) -> str:
         index = self._space.normalize(V.graph.sizevars.simplify(index))
         segment = {self._space.symbol(self._group.segment): _SEGMENT} if self._group.segment else {}
-        index = self._printer.rename_indexing(self._space.spell_out(index.xreplace(segment), _COORDINATES))
-        return texpr(index)
+        index = self._space.spell_out(index.xreplace(segment), _COORDINATES, self._in_runs)
+        return texpr(self._printer.rename_indexing(index))
+
+    def _in_runs(self, size: sympy.Expr) -> sympy.Expr:
+        """`size` as a multiple of the one argument that a kernel can test for alignment, if it is one."""
+        runs = exact_quotient(size, self._run) if self._run else None
+        return size if runs is None else runs * sympy_index_symbol(RUN)
 
     def _tensor_of(self, index: sympy.Expr, axes: Axes = Axes.NONE) -> str:
         """`index` as a tensor that varies at least with `axes`."""
@@ -261,7 +271,10 @@ class _Tracer(WrapperHandler):
         if name in self._removed:
             return
         offset = self._tensor_of(index, self._placement.axes)
-        address = Address(self._printer.args.output(name), Code.of(offset), Code.of(self._mask_for(offset)))
+        mask = self._mask_for(offset)
+        if self._placement.role in (Role.PER_GROUP, Role.GROUP_REDUCTION, Role.SUM_OF_ROWS):
+            mask += f" & ({_COORDINATES[Axes.ROW]} % {self._space.group_rows} == 0)"
+        address = Address(self._printer.args.output(name), Code.of(offset), Code.of(mask))
         dependencies = self._dependencies(address.print(operand, str(value)))
         self._add_statement(Store(*dependencies, address, _name(value), is_atomic=bool(mode)))
 
@@ -287,7 +300,7 @@ class _Tracer(WrapperHandler):
         return found
 
     def reduction(self, dtype: torch.dtype, src_dtype: torch.dtype, reduction_type: str, value: Any) -> Any:
-        if reduction_type not in _REDUCTION_KINDS or upcast_compute_type(src_dtype) != torch.float32:
+        if reduction_type not in KINDS or upcast_compute_type(src_dtype) != torch.float32:
             raise Unsupported(f"it is fused with a {reduction_type} of {src_dtype}", self._placement)
         if value.dtype != torch.float32:
             value = self._define(f"{value}.to(tl.float32)", torch.float32)
@@ -295,10 +308,25 @@ class _Tracer(WrapperHandler):
             result = self._result_of(value, Axes.COLUMN)
             self._sums[_name(result)] = (_name(value), self._placement.segment is not None, [])
             return result
-        kind = _REDUCTION_KINDS[reduction_type]
+        if self._placement.role is Role.SUM_OF_ROWS:
+            return self._sum_of_group(str(value))
+        kind, count = KINDS[reduction_type], self._space.width
         if (key := (kind, _name(value))) not in self._reductions:
-            count = 2 if kind == "moments" else 1
-            self._reductions[key] = tuple(self._result_of(value, Axes.ROW) for _ in range(count))
-        if kind == "moments":
-            return (*self._reductions[key], self.value_expr(self._space.width, torch.float32))
-        return self._reductions[key][0]
+            self._reductions[key] = tuple(self._result_of(value, Axes.ROW) for _ in range(kind.result_count))
+        results = self._reductions[key]
+        if self._placement.role is Role.GROUP_REDUCTION:
+            results = (self._sum_of_group(str(results[0])),) if kind is Sum else self._moments_of_group(*results)
+            count *= self._space.group_rows
+        return (*results, self.value_expr(count, torch.float32)) if kind is Moments else results[0]
+
+    # Groups: each row is reduced alone, and the rest is arithmetic on values of rows.
+
+    def _sum_of_group(self, code: str) -> CSEVariable:
+        slots = next_power_of_2(int(self._space.group_rows))
+        return self._define(f"sum_groups(tl.where({_MASKS[Axes.ROW]}, {code}, 0.0), {slots})", torch.float32)
+
+    def _moments_of_group(self, row_mean: CSEVariable, row_m2: CSEVariable) -> tuple[CSEVariable, CSEVariable]:
+        share, width = 1 / int(self._space.group_rows), self.value_expr(self._space.width, torch.float32)
+        centre = self._sum_of_group(f"{row_mean} * {share}")
+        mean = self._define(f"{centre} + {self._sum_of_group(f'{row_mean} - {centre}')} * {share}", torch.float32)
+        return mean, self._sum_of_group(f"{row_m2} + {width} * ({row_mean} - {mean}) * ({row_mean} - {mean})")

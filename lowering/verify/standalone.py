@@ -41,7 +41,7 @@ def concrete(kernel: Templated, size: Any) -> int:
 
 def build(kernel: Templated, plan: Plan, device: torch.device) -> Callable[[dict[str, torch.Tensor]], None]:
     """Compile `kernel` under `plan`. The result launches it on buffers like those of `example_buffers`."""
-    rendering = render(kernel.program, plan, kernel.environment)
+    rendering = render(kernel.program, kernel.problem, plan, kernel.environment)
     compiled = [getattr(PyCodeCache.load(launch.source), KERNEL_NAME) for launch in rendering.launches]
     for each in compiled:
         each.precompile()

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, WALKS, check, forced, randn
+from harness import DEVICE, STRATEGIES, check, forced, randn
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from spellings import LAYER, RMS
@@ -76,7 +76,7 @@ graphs = st.fixed_dictionaries(
         "after": st.lists(steps(NEIGHBOURS), max_size=2),
         "shape": st.sampled_from(SHAPES),
         "dtype": st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16]),
-        "walk": st.sampled_from([None, None, *WALKS]),
+        "strategy": st.sampled_from([None, None, *STRATEGIES]),
         "frozen": st.sampled_from([(), (), (1,), (2,), (2, 3), (0, 1, 2, 3)]),
         "dynamic": st.sampled_from([False, False, False, True]),
     }
@@ -99,8 +99,8 @@ def run(graph):
     torch.manual_seed(0)
     shapes = [graph["shape"]] * 2 + [graph["shape"][-1:]] * 2
     inputs = [randn(*shape, dtype=graph["dtype"], grad=i not in graph["frozen"]) for i, shape in enumerate(shapes)]
-    walk = graph["walk"] if not graph["dynamic"] else None
-    with forced(walk, 32 if graph["shape"][-1] < 128 else 64) if walk else contextlib.nullcontext():
+    strategy = graph["strategy"] if not graph["dynamic"] else None
+    with forced(strategy, 32 if graph["shape"][-1] < 128 else 64) if strategy else contextlib.nullcontext():
         return check(function, *inputs, templated=False, slack=6, scale=1, dynamic=graph["dynamic"], profile="max-1550")
 
 
@@ -145,7 +145,7 @@ def test_many_generated_graphs(start):
     explore(_BATCH, start)
 
 
-def graph_of(*program, shape=(4, 8, 32), walk=None):
+def graph_of(*program, shape=(4, 8, 32), strategy=None):
     *before, last = [(op, first, second, 0, True) for op, first, second in program]
     blocks = [([], step) for step in before]
     return {
@@ -153,7 +153,7 @@ def graph_of(*program, shape=(4, 8, 32), walk=None):
         "after": [last],
         "shape": shape,
         "dtype": torch.float32,
-        "walk": walk,
+        "strategy": strategy,
         "frozen": (),
         "dynamic": False,
     }
@@ -178,7 +178,7 @@ FAULTS = {
     ),
     "lost_mask": (
         mock.patch.object(render, "_body", render_without_masks),
-        graph_of(("layer_functional", 1, 1), ("add", 1, 2), shape=(3, 5, 17), walk="resident"),
+        graph_of(("layer_functional", 1, 1), ("add", 1, 2), shape=(3, 5, 17), strategy="resident"),
     ),
     "cycle": (
         mock.patch.object(cycles.CycleChecker, "would_cycle", lambda *_: False),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, WALKS, backend, check, compare, evaluate, forced, generate, randn
+from harness import DEVICE, STRATEGIES, backend, check, compare, evaluate, forced, generate, randn
 from spellings import layer_norm, llama
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import config as inductor_config
@@ -22,14 +22,14 @@ def affine(width, dtype=torch.float32):
     return randn(width, dtype=dtype), randn(width, dtype=dtype)
 
 
-@pytest.mark.parametrize("walk", WALKS)
-def test_extreme_constant_and_offset_rows(walk):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_extreme_constant_and_offset_rows(strategy):
     x = torch.randn(12, 70)
     x[0], x[1], x[2], x[3] = 8.5e37, 1234567.8, 0, x[3] + 2000
     x[4, 0], x[5], x[6, -1] = 1e4, x[5] * 1e-20, -1e4
     w, b = affine(70)
     w.data[::3] = 0
-    with forced(walk):
+    with forced(strategy):
         compiled = torch.compile(layer_norm, backend=backend())
         y = compiled(x.to(DEVICE).requires_grad_(), w, b)
         assert torch.equal(y[:3], b.expand(3, 70)), "a constant row is exactly the bias"
@@ -38,18 +38,18 @@ def test_extreme_constant_and_offset_rows(walk):
     assert torch._dynamo.utils.counters["inductor_xpu_norm"]["templated"] >= 2
 
 
-@pytest.mark.parametrize("walk", WALKS)
-def test_nan_and_inf_stay_in_their_rows(walk):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_nan_and_inf_stay_in_their_rows(strategy):
     x = randn(9, 70)
     x.data[1, 3], x.data[4, 69], x.data[8, 0] = float("nan"), float("inf"), float("-inf")
-    with forced(walk):
+    with forced(strategy):
         check(both, x, *affine(70))
 
 
-@pytest.mark.parametrize("walk", WALKS)
-def test_strided_input_and_expanded_gradient(walk):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_strided_input_and_expanded_gradient(strategy):
     x = (randn(5, 9, 150, dtype=BF16).detach() + 3)[1:, ::2, 5:141:2].requires_grad_()
-    with forced(walk):
+    with forced(strategy):
         check(layer_norm, x, *affine(68, BF16), gradient=lambda each: each[:1, :1, :1].expand_as(each))
 
 

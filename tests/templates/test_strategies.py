@@ -3,29 +3,34 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import FLOATS, WALKS, Compiled, backend, check, compare, forced, randn
+from harness import DEVICE, FLOATS, STRATEGIES, Compiled, backend, check, compare, forced, randn
 from spellings import deberta, layer_norm, llama
 
 from inductor_xpu_norm.bench.cases import KINDS, Case
 from inductor_xpu_norm.lowering import decisions
 
+IMAGE_KINDS = [kind for kind in KINDS if kind[:3] in ("gn_", "in_", "bn_")]
+ONE_STAGE_KINDS = set(KINDS) - {*IMAGE_KINDS, "adaln", "sandwich", "ln_nchw"}
 
-@pytest.mark.parametrize("walk", WALKS)
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_walk_of_each_benchmark_kind(kind, walk):
-    case = Case(kind, {"ln_nchw": (3, 70, 3, 5), "ln_windows": (1, 2, 14, 70)}.get(kind, (3, 9, 70)), "fp32")
-    with forced(walk):
-        outcome = check(case.function, *case.inputs(randn(1).device))
-    assert {kernel.plan.walk.value for kernel in outcome.kernels} == {"resident" if walk == "one_stage" else walk}
+def test_each_strategy_of_each_benchmark_kind(kind, strategy):
+    shapes = {"ln_nchw": (3, 70, 3, 5), "ln_windows": (1, 2, 14, 70)}
+    case = Case(kind, shapes.get(kind, (2, 6, 70) if kind in IMAGE_KINDS else (3, 9, 70)), "fp32")
+    with forced(strategy):
+        outcome = check(case.function, *case.inputs(DEVICE))
+    assert strategy in {kernel.plan.strategy.name for kernel in outcome.kernels} or strategy == "one_stage"
+    assert ("one_stage" in outcome.strategies) == (strategy == "one_stage" and kind in ONE_STAGE_KINDS)
 
 
-@pytest.mark.parametrize("walk", WALKS)
-def test_several_phases_and_a_maximum(walk):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_several_phases_and_a_maximum(strategy):
     def function(x, w, b):
         y = deberta(x, w, b)
         return y / y.detach().abs().amax(-1, keepdim=True), y.detach().amin(-1)
 
-    with forced(walk):
+    with forced(strategy):
         outcome = check(function, randn(11, 70), randn(70), randn(70))
     assert outcome.kernels[0].problem.phases == 3
 
@@ -47,7 +52,7 @@ def test_plans_as_chosen(shape, profile, dtype):
 @pytest.mark.parametrize(("shape", "strategy"), [((2, 40000), "split"), ((3, 2**20), "split"), ((70, 70000), "looped")])
 def test_very_wide_rows(shape, strategy):
     outcome = check(llama, randn(*shape, dtype=torch.bfloat16), randn(shape[1], dtype=torch.bfloat16))
-    assert outcome.kernels[0].plan.walk.value == strategy
+    assert outcome.kernels[0].plan.strategy.name == strategy
 
 
 def test_one_kernel_serves_every_symbolic_width():
@@ -58,12 +63,12 @@ def test_one_kernel_serves_every_symbolic_width():
     with decisions.recording() as made:
         for width in (72, 70, 12, 304, 301):  # aligned or not, in one tile or several
             compare(compiled, function, (randn(9, width), randn(width), randn(width)))
-    assert Compiled(made).strategies == ["looped_rows", "looped_two_stage"]
+    assert Compiled(made).strategies == ["looped_rows", "split_two_stage"]
 
 
-@pytest.mark.parametrize("walk", WALKS)
-def test_per_head_weights(walk):
-    with forced(walk):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_per_head_weights(strategy):
+    with forced(strategy):
         outcome = check(lambda x, w: layer_norm(x) * w, randn(5, 7, 3, 40), randn(3, 40))
     assert outcome.kernels[1].problem.segments == 3
 

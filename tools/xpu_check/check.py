@@ -146,7 +146,7 @@ def _run_all(names: list[str], pool: Executor) -> list[str]:
             exact += torch.autograd.grad(exact, wide, [each.double() for each in gradients])
             errors = [(got - want).abs().max() / want.abs().max() for got, want in zip(ours, exact, strict=True)]
             error = torch.stack(errors).max().item()
-            strategies = [each.plan.strategy for each in made if isinstance(each, decisions.Templated)]
+            strategies = [each.plan.name for each in made if isinstance(each, decisions.Templated)]
             rows.append([case.name, str(warp_size), ", ".join(dict.fromkeys(strategies)), f"{error:.1e}"])
             if not error <= _TOLERANCES[case.dtype] or sizes_seen != {warp_size} or len(strategies) < 2:
                 faults.append(f"{case.name} at sub-group size {warp_size}: error {error:.1e}, sizes {sizes_seen}")

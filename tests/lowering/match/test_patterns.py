@@ -23,7 +23,7 @@ def test_every_spelling_runs_as_a_template(kind, name, function, dtype):
 @pytest.mark.parametrize("name", LOOK_ALIKES)
 def test_look_alikes_are_left_alone(name):
     outcome = check(LOOK_ALIKES[name], *operands(), templated=False)
-    assert not outcome.matched and not outcome.kernels
+    assert not outcome.decisions
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

@@ -1,0 +1,108 @@
+"""`inductor-xpu-norm fit`: the cost model's constants, from what `bench --sweep --json` has measured."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import importlib.util
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from .heuristics import DeviceProfile, Plan, Problem, cost, planner, records
+from .heuristics.cost import Costs, Work
+
+_NAMES = [field.name for field in dataclasses.fields(Costs)]
+_LEVEL = 0.25  # the weight of a problem's common error. It changes no choice, but keeps the times meaningful
+_PRIOR = 0.003  # holds a constant that the data says nothing about near its start
+_SMALL_ERROR = 0.02  # larger ones count ever less
+
+
+@dataclass(frozen=True)
+class Swept:
+    """One problem's candidates, with their times."""
+
+    profile: DeviceProfile
+    problem: Problem
+    plans: list[Plan]
+    microseconds: list[float]
+
+    def regret(self, costs: Costs) -> float:
+        """The time of the candidate that `costs` would choose, over the best."""
+        profile = dataclasses.replace(self.profile, costs=costs)
+        scores = [planner.score(profile, self.problem, plan) for plan in self.plans]
+        return self.microseconds[scores.index(min(scores))] / min(self.microseconds)
+
+
+def read(path: Path) -> list[Swept]:
+    try:
+        report = json.loads(path.read_bytes())
+        profile = records.profile_from(report["profile"])
+        swept = [
+            Swept(
+                profile,
+                records.problem_from(row["problem"]),
+                [records.plan_from(report["plan_fields"], each) for each in row["plans"]],
+                [float(each) for each in row["us"]],
+            )
+            for row in report["rows"]
+            if "error" not in row
+        ]
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is not what this version's `bench --sweep --json` writes ({error!r})") from None
+    if not swept or not all(len(each.plans) == len(each.microseconds) and min(each.microseconds) > 0 for each in swept):
+        raise ValueError(f"{path} lacks a positive time for each candidate")
+    return swept
+
+
+def fit(sweeps: Sequence[Swept]) -> Costs:
+    """Least squares on the logarithms of the times. What counts most is the order of each problem's best candidates."""
+    import numpy as np
+    from scipy.optimize import least_squares
+
+    timed = [(number, each, plan) for number, each in enumerate(sweeps) for plan in each.plans]
+    launches = [plan.strategy.work(each.profile, each.problem, plan, plan.configs[0]) for _, each, plan in timed]
+    columns: Any = np.array([work for works in launches for work in works], dtype=float).T
+    plan_of = np.repeat(np.arange(len(timed)), [len(works) for works in launches])
+    problem_of = np.array([number for number, _, _ in timed])
+    measured = np.log([time for each in sweeps for time in each.microseconds])
+    weights = np.array([(min(each.microseconds) / time) ** 4 for each in sweeps for time in each.microseconds])
+    start = np.array(dataclasses.astuple(Costs()))
+
+    def residuals(factors: Any) -> Any:
+        modelled = np.bincount(plan_of, cost.microseconds(Costs(*start * factors), Work(*columns)))
+        errors = np.log(modelled) - measured
+        levels = np.bincount(problem_of, errors * weights) / np.bincount(problem_of, weights)
+        # A slow candidate only matters if the model takes it for a fast one.
+        relative = errors - levels[problem_of]
+        return np.concatenate([relative * np.where(relative < 0, 1, weights), _LEVEL * levels, _PRIOR * (factors - 1)])
+
+    lowest = [0.5 if name in ("overlap", "memory_byte") else 0.01 for name in _NAMES]
+    found = least_squares(residuals, np.ones(len(start)), bounds=(lowest, np.inf), loss="soft_l1", f_scale=_SMALL_ERROR)
+    return Costs(*(float(f"{value:.3g}") for value in start * found.x))
+
+
+def run(options: argparse.Namespace) -> int:
+    if importlib.util.find_spec("scipy") is None:
+        raise ValueError("fit needs scipy: pip install scipy")
+    if options.json and not options.json.parent.is_dir():
+        raise ValueError(f"cannot write {options.json}: there is no folder {options.json.parent}")
+    sweeps = [each for path in options.sweeps for each in read(path)]
+    if len(devices := {each.profile.name for each in sweeps}) > 1:
+        raise ValueError(f"the sweeps are of different devices: {', '.join(sorted(devices))}")
+    fitted = fit(sweeps)
+    print(f"{sum(len(each.plans) for each in sweeps)} timings of {len(sweeps)} problems on {sweeps[0].profile.name}")
+    for name, costs in (("shipped", cost.H100_COSTS), ("fitted", fitted)):
+        regrets = [each.regret(costs) for each in sweeps]
+        print(f"{name} costs: first choice over best {geometric_mean(regrets):.3f} (worst {max(regrets):.3f})")
+    text = json.dumps({"device": sweeps[0].profile.name, "costs": dataclasses.asdict(fitted)}, indent=1)
+    if options.json:
+        options.json.write_text(text + "\n", encoding="utf-8")
+    else:
+        print(text)
+    return 0

@@ -1,0 +1,71 @@
+"""Rows that stream through one program, a tile at a time."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..cost import Work
+from ..devices import DeviceProfile
+from ..lanes import elements_per_lane
+from ..plans import LaunchConfig, Plan, next_power_of_2
+from ..problems import Problem
+from ..registers import Footprint, programs_per_core
+from ..work import Steps, Traffic, streaming
+from .base import Strategy
+
+_SHORT_ROW = 512  # any device holds this many columns in registers
+
+
+class Looped(Strategy):
+    name = label = "looped"
+    summary = "one program goes through a row once for each phase, the later times from the cache if it can"
+    template = "looped_rows"
+
+    def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
+        if problem.column_sums:
+            return "its column sums would have to go through memory for each row"
+        if problem.over_positions and problem.dynamic_width and problem.rows < 8 * profile.cores * problem.group_rows:
+            return "a few groups would leave the device idle on a large image"
+        return self.why_not_to_stream(problem)
+
+    @staticmethod
+    def why_not_to_stream(problem: Problem) -> str | None:
+        is_short = problem.width <= _SHORT_ROW and problem.group_rows == 1 and not problem.dynamic_width
+        return "the rows are short" if is_short else None
+
+    def tile_widths(self, problem: Problem) -> list[int]:
+        widest = min(16384, max(64 if problem.dynamic_width else 8, next_power_of_2(problem.width)))
+        return [2**bits for bits in range(3, widest.bit_length())]
+
+    def allows(self, problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
+        lanes, in_tile = config.num_warps * draft.warp_size, elements_per_lane(draft, config)
+        is_small = problem.rows * problem.width < 2**14
+        if not (is_small or (lanes >= 128 and 2 <= in_tile <= 32)):
+            return False
+        if draft.strided:
+            return config.rows <= max(128, problem.group_rows * 2) and (lanes <= 256 or self.holds_groups)
+        # Contiguous rows are better off with a longer tile than with company.
+        is_fewest = config.rows == (next_power_of_2(problem.group_rows) if self.holds_groups else 1)
+        return is_fewest or (draft.tile_width >= min(512, problem.width / 3) and problem.width <= 8192)
+
+    def variants(self, problem: Problem, draft: Plan) -> list[Plan]:
+        return [draft, replace(draft, prefetch=True)] if draft.tiles > 2 and not problem.column_sums else [draft]
+
+    def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
+        accumulators = sum(problem.row_reductions) / problem.phases
+        early = plan.prefetch * sum(problem.loads) / 4
+        return Footprint(1, max(accumulators, problem.column_sums) + problem.column_values + early)
+
+    def work(self, profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> list[Work]:
+        blocks, trips = self.row_blocks(problem, config), plan.tiles * problem.passes
+        programs = min(blocks, plan.programs or blocks)
+        tensors = len(problem.loads) + len(problem.stores) / problem.passes
+        crossings = problem.row_reductions + (1,) * 2 * (problem.group_rows > 1)
+        read = problem.rows * problem.width * sum(problem.loads)
+        in_flight = min(1, min(programs, profile.cores * programs_per_core(plan.registers, config)) / blocks)
+        traffic = Traffic(problem.bytes, read * (problem.passes - 1), read * in_flight)
+        return [
+            streaming(
+                profile, problem, plan, config, Steps(programs, blocks, trips, trips, tensors, crossings), traffic
+            )
+        ]

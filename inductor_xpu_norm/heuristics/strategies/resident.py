@@ -1,0 +1,128 @@
+"""Strategies that unroll a row into equal tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .. import rules
+from ..cost import Work
+from ..devices import DeviceProfile
+from ..lanes import elements_per_lane
+from ..plans import FinishConfig, LaunchConfig, Plan, next_power_of_2
+from ..problems import Problem
+from ..registers import Footprint, programs_per_core
+from ..schedules import Extent, Kernel, Schedule
+from ..work import Steps, Traffic, streaming
+from . import column_sums
+from .base import Strategy
+
+
+class Resident(Strategy):
+    name = label = "resident"
+    summary = "a row stays in registers and is read once"
+    template = "resident_rows"
+
+    def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
+        return "the width is symbolic" if problem.dynamic_width else None
+
+    def tile_widths(self, problem: Problem) -> list[int]:
+        # Halving a tile keeps the padding and doubles the code. It pays where it keeps a row in fewer lanes.
+        halves_pay = self.rereads or problem.transposed_bytes or problem.vector < problem.widest_vector
+        tilings = rules.column_tilings(problem.width)
+        return [each for tiles, each in tilings if tiles % 2 or halves_pay or tiles * each <= 256 * (tiles == 2)]
+
+    def variants(self, problem: Problem, draft: Plan) -> list[Plan]:
+        # Prefetching serves the steps of a long loop, which only column sums call for.
+        hoists = (True, False) if problem.column_values else (False,)
+        prefetches = (True, False) if draft.sum_stages == 2 else (False,)
+        return [replace(draft, hoist=hoist, prefetch=prefetch) for hoist in hoists for prefetch in prefetches]
+
+    def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
+        if plan.sum_stages == 2 or profile.waves:
+            kept = problem.column_sums * (plan.sum_stages == 2) + problem.column_values * (1 if plan.hoist else 0.25)
+        else:  # in a single step, early weights stay packed, and the compiler loads late ones early anyway
+            kept = 0.5 + (plan.hoist + 1) * problem.column_values / 8
+        return Footprint(plan.tiles, plan.tiles * (kept + plan.prefetch * sum(problem.loads) / 4))
+
+    def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
+        (full,) = super().grids(profile, problem, draft)
+        yield full
+        resident = programs_per_core(draft.registers, draft.configs[0])
+        for on_a_core in (resident // 2, resident // 4) if problem.column_sums else ():  # fewer leave fewer partials
+            if 0 < (programs := profile.cores * on_a_core // problem.segments) < (full.programs or 0):
+                yield column_sums.in_two_stages(profile, problem, draft, programs)
+
+    def work(self, profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> list[Work]:
+        blocks = problem.segments * self.row_blocks(problem, config)
+        programs = min(blocks, plan.programs * problem.segments) if plan.programs else blocks
+        tensors = len(problem.loads) * (1 + self.rereads) + len(problem.stores)
+        crossings = problem.row_reductions + (1,) * 2 * (problem.group_rows > 1)
+        steps = Steps(programs, blocks, 1, plan.tiles, tensors, crossings, plan.sum_stages == 2)
+        traffic = Traffic(problem.bytes, partials=problem.partial_bytes(plan.programs or 0) * steps.has_sums)
+        if self.rereads:
+            read = problem.width * sum(problem.loads)
+            steps = steps._replace(trips=1 + plan.tiles / 2)
+            traffic = traffic._replace(repeated=problem.rows * read, distance=programs * read)
+        rows = streaming(profile, problem, plan, config, steps, traffic)
+        return [rows, *column_sums.finishing_work(profile, problem, plan)]
+
+
+class OneStage(Resident):
+    name = "one_stage"
+    summary = "a row stays in registers, and other programs of the same launch make the column sums"
+    template = "one_stage"
+
+    def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
+        if not problem.column_sums:
+            return "there are no column sums"
+        return "the rows are not contiguous" if problem.transposed_bytes else rules.why_two_stages(profile, problem)
+
+    def draft(self, problem: Problem, tile_width: int, warp_size: int) -> Plan:
+        return replace(super().draft(problem, tile_width, warp_size), sum_stages=1)
+
+    def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
+        # Tall enough to walk the rows in a few steps; no larger than the registers that the rows get anyway.
+        config = draft.configs[0]
+        lanes, per_lane = config.num_warps * draft.warp_size, max(1, int(elements_per_lane(draft, config)))
+        rows = min(next_power_of_2(problem.rows), max(1, lanes * per_lane // 16))
+        finishing = FinishConfig(rows, config.num_warps, max(16, lanes // rows))
+        yield replace(draft, programs=self.row_blocks(problem, config), finishing=finishing)
+
+    def shares_code(self, plan: Plan, config: LaunchConfig) -> bool:
+        return config.num_warps == plan.configs[0].num_warps
+
+    def work(self, profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> list[Work]:
+        (rows,), summing = super().work(profile, problem, plan, config), plan.finishing_of(False)
+        trips, programs = math.ceil(problem.rows / summing.rows), summing.blocks(problem.width)
+        slots = profile.cores * programs_per_core(plan.registers, config)
+        trips = max(rows.trips, trips * math.ceil(programs / slots))
+        repeated = rows.memory * sum(problem.loads) / max(1, problem.element_bytes)
+        return [rows._replace(trips=trips, repeated=repeated, programs=rows.programs + programs / profile.cores)]
+
+    def schedule(self, problem: Problem, plan: Plan, extent: Extent) -> Schedule:
+        programs = (plan.programs or 0) + plan.finishing_of(False).blocks(problem.width)
+        return Schedule((Kernel(self.template, programs),), workers=plan.programs)
+
+
+class Reread(Resident):
+    name = label = "reread"
+    summary = "only the column sums stay in registers, and a row is read again from the cache"
+    rereads = True
+
+    def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
+        if not problem.column_sums:
+            return "there are no column sums"
+        if problem.phases > 1 or problem.transposed_bytes:
+            return "the rows have several phases, or are not contiguous"
+        return super().obstacle(profile, problem)
+
+    def allows(self, problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
+        return config.rows == 1 and draft.tiles > 1
+
+    def variants(self, problem: Problem, draft: Plan) -> list[Plan]:
+        return [draft]
+
+    def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
+        return Footprint(1, plan.tiles * problem.column_sums + sum(problem.loads) / 4)

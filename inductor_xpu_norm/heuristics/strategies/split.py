@@ -1,0 +1,135 @@
+"""Rows that several programs share. Each pass over them is a launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .. import rules
+from ..cost import Work
+from ..devices import DeviceProfile
+from ..lanes import layout
+from ..plans import FinishConfig, LaunchConfig, Plan, next_power_of_2
+from ..problems import Problem
+from ..registers import programs_per_core
+from ..schedules import Extent, Kernel, Schedule
+from ..work import Steps, Traffic, finishing, streaming
+from . import column_sums
+from .looped import Looped
+
+_LAST_STEPS = (1, 4, 16)
+
+
+class Split(Looped):
+    name = label = "split"
+    summary = "several programs share a row, and each pass over the rows is a launch"
+    template = "split_rows"
+    holds_groups = False
+    launches_each_pass = True
+
+    def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
+        return self.why_not_to_stream(problem)
+
+    def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
+        config = draft.configs[0]
+        if problem.column_sums:
+            steps = math.ceil(self.row_blocks(problem, config) / 4)  # or the partials outweigh the rows
+            programs = rules.grid_size(profile, problem, draft.registers, config, steps, draft.tiles)
+            assert programs is not None
+            drafts = [column_sums.in_two_stages(profile, problem, draft, programs, draft.tiles)]
+        else:
+            lengths = [each for each in _LAST_STEPS if each < 2 * draft.tiles and not problem.ends_in_reduction]
+            drafts = [replace(draft, last_steps=each) for each in lengths or [1]]
+        # About one wave of programs reduces. A symbolic width may grow, so it does not bound the chunks.
+        wave = profile.cores * programs_per_core(draft.registers, config) / math.ceil(problem.rows / config.rows)
+        most = math.inf if problem.dynamic_width and problem.over_positions else draft.tiles
+        for chunks in dict.fromkeys(int(max(1, min(most, wave * share))) for share in (1, 1 / 2, 1 / 4)):
+            for combining, folds in self.ways_to_combine(profile, problem, draft, chunks):
+                yield from (replace(each, chunks=chunks, combining=combining, folds_combining=folds) for each in drafts)
+
+    def ways_to_combine(
+        self, profile: DeviceProfile, problem: Problem, draft: Plan, chunks: int
+    ) -> Iterator[tuple[FinishConfig | None, bool]]:
+        """Each is a config, and whether the later passes run it themselves."""
+        if chunks == problem.group_rows == 1:
+            yield None, False
+            return
+        config, slots = draft.configs[0], next_power_of_2(problem.group_rows)
+        # With a symbolic number of rows, fewer of them get more chunks.
+        columns = next_power_of_2(chunks * (4 if problem.dynamic_rows and problem.over_positions else 1))
+        per_lane = min(8, column_sums.elements_for_a_lane(profile, draft.warp_size))
+        rows = max(slots, min(next_power_of_2(problem.rows), draft.warp_size // columns))
+        warps = next_power_of_2(rows * columns / (draft.warp_size * min(4, per_lane)))
+        warps = min(warps, 32, profile.max_group_size // draft.warp_size)
+        if rows * columns <= warps * draft.warp_size * per_lane:
+            # No fewer columns than the lanes can share, or Triton may have every lane load every partial.
+            yield FinishConfig(rows, warps, max(columns, warps * draft.warp_size // rows)), False
+        rows, lanes = slots if config.rows == 1 else config.rows, config.num_warps * draft.warp_size
+        holds_groups = config.rows == 1 or config.rows % problem.group_rows == 0
+        if holds_groups and rows * columns <= lanes * per_lane and not problem.ends_in_reduction:
+            yield FinishConfig(rows, config.num_warps, max(columns, lanes // rows)), True
+
+    def shares_code(self, plan: Plan, config: LaunchConfig) -> bool:
+        first = plan.configs[0]
+        return config.rows == first.rows and (config.num_warps >= first.num_warps or not plan.folds_combining)
+
+    def work(self, profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> list[Work]:
+        row_blocks, chunks = math.ceil(problem.rows / config.rows), min(plan.chunks, plan.tiles)
+        elements, results = problem.rows * problem.width, max(problem.row_reductions)
+        read = elements * sum(problem.loads)
+        crossings = problem.row_reductions[: max(1, len(problem.row_reductions) // problem.phases)]
+        combined = crossings + (1,) * 2 * (problem.group_rows > 1)
+        prologue = problem.row_values * layout(problem, plan, config).rows
+        works = []
+        for number in range(problem.passes):
+            is_last, reduces = number == problem.passes - 1, number < problem.phases
+            tensors = len(problem.loads) + len(problem.stores) * is_last
+            traffic = Traffic(read * (not number) + elements * sum(problem.stores) * is_last, read * bool(number), read)
+            if reduces:
+                tiles = math.ceil(plan.tiles / chunks)
+                steps = Steps(row_blocks * chunks, row_blocks * chunks, tiles, tiles, tensors, crossings)
+            elif problem.column_sums:
+                programs = (plan.programs or 1) * problem.segments * plan.tiles
+                steps = Steps(programs, row_blocks * plan.tiles, 1, 1, tensors, (), has_sums=True)
+                traffic = traffic._replace(partials=problem.partial_bytes(plan.programs or 1))
+            else:
+                programs, tiles = row_blocks * math.ceil(plan.tiles / plan.last_steps), min(plan.tiles, plan.last_steps)
+                steps = Steps(programs, programs, tiles, tiles, tensors, ())
+            if number and plan.combining and plan.folds_combining:
+                partials = results * plan.combining.rows * plan.combining.columns / (config.num_warps * plan.warp_size)
+                steps = steps._replace(crossings=steps.crossings + combined, prologue_messages=partials)
+            elif number and not steps.has_sums:
+                steps = steps._replace(prologue_messages=prologue)
+            works.append(streaming(profile, problem, plan, config, steps, traffic))
+            if reduces and plan.combining and (is_last or not plan.folds_combining):
+                programs = self._combining_programs(problem, plan.combining, Extent.of(problem))
+                works.append(finishing(profile, plan.combining, programs, 1, results, len(combined)))
+        return works + column_sums.finishing_work(profile, problem, plan)
+
+    def schedule(self, problem: Problem, plan: Plan, extent: Extent) -> Schedule:
+        workers, row_blocks = self.workers(problem, plan, extent), extent.ceil_div(extent.rows, plan.configs[0].rows)
+        tiles, chunks = extent.ceil_div(extent.width, plan.tile_width), 1
+        if plan.combining:
+            planned = plan.chunks * math.ceil(problem.rows / plan.configs[0].rows)
+            wave = extent.ceil_div(planned, extent.clamp(row_blocks, planned))
+            chunks = extent.clamp(wave, plan.combining.columns, tiles)
+        kernels = []
+        for number in range(problem.passes):
+            is_last, reduces = number == problem.passes - 1, number < problem.phases
+            has_sums = is_last and bool(problem.column_sums)
+            pieces = chunks if reduces else extent.ceil_div(extent.width, plan.tile_width * plan.last_steps)
+            programs = workers * extent.segments * tiles if has_sums else row_blocks * pieces
+            kernels.append(Kernel(self.template, programs, None, number, has_sums, holds_groups=False))
+            if reduces and plan.combining and (is_last or not plan.folds_combining):
+                programs = self._combining_programs(problem, plan.combining, extent)
+                kernels.append(Kernel("combine_rows", programs, plan.combining, number, has_sums=False))
+        workspaces = {
+            "row_partials": extent.row_results * extent.rows * chunks * int(bool(plan.combining)),
+            "row_values": extent.row_values * extent.rows * int(not plan.folds_combining),
+        }
+        return column_sums.finished(Schedule(tuple(kernels), workspaces, workers, chunks), plan, extent)
+
+    @staticmethod
+    def _combining_programs(problem: Problem, config: FinishConfig, extent: Extent) -> int:
+        return extent.ceil_div(extent.rows, problem.group_rows * (config.rows // next_power_of_2(problem.group_rows)))

@@ -1,0 +1,123 @@
+"""Count the work of a launch, from the steps that its programs take."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from .cost import Work
+from .devices import DeviceProfile
+from .lanes import elements_per_lane, layout
+from .plans import FinishConfig, LaunchConfig, Plan, next_power_of_2
+from .problems import Problem
+from .registers import programs_per_core
+
+_HIDING_MICROSECONDS = 1.5  # bytes in flight for this long hide the latency twice over
+_OPS_FOR_A_ROW = 12  # the arithmetic on a row's results, which every lane of the row repeats
+
+
+class Traffic(NamedTuple):
+    """In bytes."""
+
+    fresh: float
+    repeated: float = 0
+    distance: float = 1  # between a read and its repetition
+    partials: float = 0
+
+
+class Steps(NamedTuple):
+    """How the programs of a launch go through the data."""
+
+    programs: int
+    blocks: int  # pieces of rows, over all programs; each ends in `crossings`
+    trips: float  # to memory, for each block
+    tiles: float  # for each block, over all of its passes
+    tensors: float  # that are loaded or stored, for each of those tiles
+    crossings: tuple[int, ...]
+    has_sums: bool = False
+    prologue_messages: float = 0  # for each lane and block
+
+
+def streaming(
+    profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig, steps: Steps, traffic: Traffic
+) -> Work:
+    """A launch that reads the rows."""
+    in_tile, lanes = elements_per_lane(plan, config), layout(problem, plan, config)
+    elements, crossing = in_tile * steps.tiles, sum(steps.crossings)
+    contending = config.num_warps * (steps.blocks > profile.cores)  # warps wait for each other only on a busy core
+
+    # One block, for one warp
+    arithmetic = 3 * problem.live_values + problem.column_sums * steps.has_sums + 2 * crossing / problem.phases
+    ops = elements * (steps.tensors + arithmetic) + lanes.rows * _OPS_FOR_A_ROW * len(steps.crossings)
+    costly = elements * problem.costly_ops
+    messages = steps.tiles * steps.tensors * math.ceil(in_tile / lanes.vector) + steps.prologue_messages
+    depth = math.log2(lanes.lanes * lanes.warps)
+    shuffles = lanes.rows * crossing * depth + elements * problem.is_transposing
+    barriers = len(steps.crossings) * (lanes.warps > 1) + steps.tiles * problem.is_transposing
+
+    slots = profile.cores * programs_per_core(plan.registers, config)
+    waves, each = steps.programs / slots, math.ceil(steps.blocks / steps.programs)
+    in_turn = each * max(1.0, waves)
+    on_a_core = math.ceil(steps.programs / profile.cores) * steps.blocks / steps.programs
+    issued = on_a_core * config.num_warps * plan.warp_size / 32
+    resident = min(steps.programs, slots)
+    rate = profile.bandwidth_gbs * 1e3
+    in_flight = resident * config.rows * plan.tile_width * steps.tiles / steps.trips * max(1, sum(problem.loads))
+    loops = each > 1 or steps.trips > problem.passes
+    keeps_weights = plan.hoist and each > 1
+    return Work(
+        memory=traffic.fresh / rate,
+        repeated=traffic.repeated / rate,
+        distance=traffic.distance / profile.cache_bytes,
+        partials=traffic.partials / rate,
+        runs=(traffic.fresh + traffic.repeated) / _run_bytes(problem, plan, config) / rate,
+        trips=in_turn * (steps.trips + bool(steps.prologue_messages)),
+        prefetches=plan.prefetch,
+        serial_ops=in_turn * ops,
+        serial_costly_ops=in_turn * costly,
+        serial_shuffles=in_turn * len(steps.crossings) * depth,
+        barriers=in_turn * barriers,
+        waiting_warps=in_turn * barriers * contending,
+        ops=issued * ops,
+        costly_ops=issued * costly,
+        messages=issued * messages,
+        shuffles=issued * shuffles,
+        programs=steps.programs / profile.cores,
+        crowding=loops * max(0, math.log2(in_flight / (rate * _HIDING_MICROSECONDS))),
+        many_warps=max(0, math.log2(contending / 4 or 1)),
+        few_warps=max(0, -math.log2(contending / 4 or 1)),
+        long_program=max(0, math.log2(elements / steps.trips / 24)) * (not plan.prefetch),
+        padding=(1 - problem.width / (plan.tiles * plan.tile_width)) * (not plan.prefetch),
+        idle_tail=1 - steps.blocks / (each * math.ceil(waves) * resident),
+        reloaded_weights=0 if keeps_weights else problem.column_values / lanes.rows,
+        late_weights=bool(problem.column_values) and not plan.hoist,
+        transposing_prefetch=problem.is_transposing and plan.prefetch,
+        strides=loops,
+    )
+
+
+def _run_bytes(problem: Problem, plan: Plan, config: LaunchConfig) -> float:
+    """The harmonic mean, over all tensors, of what one load takes from consecutive addresses."""
+    rows = config.rows * problem.group_rows / next_power_of_2(problem.group_rows) if plan.strategy.holds_groups else 0
+    transposed = problem.transposed_bytes / max(1, problem.element_bytes)
+    runs = transposed / (rows or config.rows) + (1 - transposed) / min(plan.tile_width, problem.width)
+    return min(problem.loads + problem.stores, default=4) / runs
+
+
+def finishing(
+    profile: DeviceProfile, config: FinishConfig, programs: int, trips: int, values: int, crossings: int
+) -> Work:
+    """A launch whose programs each add up `trips` tiles of partial results, of `values` kinds."""
+    in_lane = values * trips * config.rows * config.columns / (config.num_warps * 32)
+    on_a_core = math.ceil(programs / profile.cores) * config.num_warps
+    waves = max(1.0, on_a_core / (profile.engines_per_core * profile.warps_per_engine / 2))
+    return Work(
+        partials=programs * in_lane * config.num_warps * 32 * 4 / (profile.bandwidth_gbs * 1e3),
+        trips=waves * trips,
+        serial_ops=waves * in_lane * 4,
+        serial_shuffles=waves * crossings * 5,
+        barriers=waves * crossings * (config.num_warps > 1),
+        ops=on_a_core * in_lane * 4,
+        messages=on_a_core * in_lane,
+        programs=programs / profile.cores,
+    )
