@@ -76,9 +76,7 @@ def select(words: list[str]) -> list[str]:
         if importlib.util.find_spec(library) is None:
             raise ValueError(f"model {name!r} needs {library}: pip install {library}")
         if library == "timm" and not importlib.import_module("timm").is_model(name):
-            raise ValueError(
-                f"unknown model {name!r}; give a timm name, or {', '.join(ours)}"
-            )
+            raise ValueError(f"unknown model {name!r}; give a timm name, or {', '.join(ours)}")
     return list(dict.fromkeys(names))
 
 

@@ -160,8 +160,8 @@ class RowGroup:
 
     def _is_hazard_free(self, placement: Placement) -> bool:
         """A buffer that the group writes may only be touched by the iteration that writes that element."""
-        mutates = any(output.get_mutations() for node in placement.loop.nodes for output in node.get_outputs())
-        if mutates and placement.axes is not Axes.ELEMENT:
+        is_running_statistic = self.over_positions and placement.role is Role.POINTWISE  # the tracer checks the rest
+        if placement.mutates and placement.axes is not Axes.ELEMENT and not is_running_statistic:
             return False  # per-row values are loaded by several warps, which do not wait for each other
         own = [(a, placement, b) for a, b in itertools.combinations(placement.accesses, 2) if a.buffer == b.buffer]
         for ours, other, theirs in (*self._meetings(placement), *own):

@@ -112,6 +112,10 @@ class Placement:
     accesses: tuple[Access, ...]  # in digits
 
     @property
+    def mutates(self) -> bool:
+        return any(output.get_mutations() for node in self.loop.nodes for output in node.get_outputs())
+
+    @property
     def order(self) -> int:
         return self.loop.nodes[-1].min_order
 

@@ -53,6 +53,9 @@ def hints_for(norms: list[Found]) -> list[Hint]:
 
 
 def _requests(found: Found, outputs: set[Node], unstored: set[Node]) -> Iterator[tuple[Node, CheckpointPolicy | str]]:
+    if found.norm.over_positions:
+        yield from ((node, CheckpointPolicy.MUST_RECOMPUTE) for node in _path_to_a_mask(found))
+        return
     stream = _residual_stream(found, outputs)
     if stream and _is_trained(found):
         # The partitioner would save the normalized copy, or the terms of the sum.
@@ -66,6 +69,34 @@ def _requests(found: Found, outputs: set[Node], unstored: set[Node]) -> Iterator
     yield from ((table, _MATERIALIZE) for table in _rotary_tables(found))
     if found.norm.dims == (found.value.dim() - 1,):
         yield from ((node, _BY_ROWS) for node in (found.data, *found.scaled))
+
+
+def _path_to_a_mask(found: Found) -> list[Node]:
+    """From a norm to the mask of the ReLU after it, if the backward needs nothing else of that ReLU.
+
+    The partitioner would save the mask. The backward gets it for free from the norm's input, which it reads anyway.
+    """
+    if _is_users_choice(found.root) or len(found.scaled) != 1:
+        return []
+    path = [*_normalized_copies(found)][::-1]
+    while path[-1].target is not aten.relu.default:
+        if len(path[-1].users) != 1 or (
+            not _is_pointwise(step := next(iter(path[-1].users))) and step.target not in _REARRANGING
+        ):
+            return []
+        if sum(statically_known_true(each.meta["val"].numel() == found.value.numel()) for each in _tensors(step)) > 1:
+            return []
+        path.append(step)
+    masks = [user for user in path[-1].users if user.meta.get("partitioner_tag") == "is_backward"]
+    return path + masks if [mask.target for mask in masks] == [aten.le.Scalar] else []
+
+
+def _tensors(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if isinstance(each.meta.get("val"), torch.Tensor)]
+
+
+def _is_users_choice(*nodes: Node) -> bool:
+    return any(_POLICY in node.meta for node in nodes) or torch._functorch.config.activation_memory_budget < 1
 
 
 def _may_be_handed_back(found: Found) -> bool:
@@ -100,12 +131,9 @@ def _residual_stream(found: Found, norm_outputs: set[Node]) -> Node | None:
     stream = found.data
     while stream.target is aten.permute.default:
         stream = uncast(stream.args[0])
-    is_users_choice = (
-        _POLICY in stream.meta or _POLICY in found.root.meta or torch._functorch.config.activation_memory_budget < 1
-    )
-    if stream.target is not aten.add.Tensor or is_users_choice:
+    if stream.target is not aten.add.Tensor or _is_users_choice(stream, found.root):
         return None
-    terms = [each for each in stream.all_input_nodes if isinstance(each.meta.get("val"), torch.Tensor)]
+    terms = _tensors(stream)
     if len(terms) < 2 or not all(
         statically_known_true(each.meta["val"].numel() == found.value.numel()) for each in terms
     ):

@@ -91,13 +91,17 @@ class RowProgram:
         return len(self.phases) + (is_late or bool(self.sums))
 
     @functools.cached_property
-    def roots(self) -> list[str]:
-        """Every value that a reduction, a store or a column sum consumes."""
+    def column_roots(self) -> list[str]:
+        """Every value that a reduction, a store of elements or a column sum consumes."""
         return [
             *(reduction.value for phase in self.phases for reduction in phase),
-            *(name for statement in self.statements for name in statement.inputs),
+            *(name for statement in self.column_statements for name in statement.inputs),
             *(total.value for total in self.sums),
         ]
+
+    @functools.cached_property
+    def roots(self) -> list[str]:
+        return [*self.column_roots, *(name for statement in self.row_statements for name in statement.inputs)]
 
     @functools.cached_property
     def row_results(self) -> list[str]:
@@ -114,8 +118,7 @@ class RowProgram:
     def row_values(self) -> list[str]:
         """The fp32 values, such as the mean, that each column of a row uses unchanged."""
         varying = [op for op in self.needed_for(self.roots) if op.axes & Axes.COLUMN and not op.is_result]
-        used = {name for user in (*varying, *self.column_statements) for name in user.inputs}
-        used |= {each.value for each in (*self.sums, *(reduction for phase in self.phases for reduction in phase))}
+        used = {*self.column_roots, *(name for op in varying for name in op.inputs)}
         for op in reversed(self.ops.values()):
             if op.name in used and op.axes is Axes.ROW and not op.is_fp32:
                 used.update(op.inputs)

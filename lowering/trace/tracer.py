@@ -75,7 +75,19 @@ def trace(group: RowGroup, removed: set[str]) -> tuple[RowProgram, TritonKernel]
             with V.set_ops_handler(tracer):
                 for placement in group.placements:
                     tracer.run(placement)
-            return tracer.program(), printer
+            program = tracer.program()
+    _check_updates_of_rows(program, group)
+    return program, printer
+
+
+def _check_updates_of_rows(program: RowProgram, group: RowGroup) -> None:
+    """One lane updates a running statistic, and other warps may see either value. So only stores of rows may use it."""
+    updates = (each for each in group.placements if each.mutates and each.axes is Axes.ROW)
+    updated = {access.buffer for each in updates for access in each.accesses if access.is_store}
+    real_name = V.graph.scheduler.mutation_real_name
+    pointers = {each.name for each in program.arguments if real_name.get(each.value, each.value) in updated}
+    if any(isinstance(op, Load) and op.address.pointer in pointers for op in program.needed_for(program.column_roots)):
+        raise Unsupported("its elements read a statistic that it updates")
 
 
 class _Tracer(WrapperHandler):
@@ -117,7 +129,7 @@ class _Tracer(WrapperHandler):
             group_rows=int(self._space.group_rows),
             rows_size=rows,
             width_size=width,
-            may_store_early=not self._printer.mutations,
+            may_store_early=not any(each.mutates and each.axes is Axes.ELEMENT for each in self._group.placements),
             index_type=self._printer.index_dtype,
             segments=segments,
             ops=self._ops,

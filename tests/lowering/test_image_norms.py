@@ -189,6 +189,11 @@ def test_running_statistics_in_fp32_for_half_precision_data(module, momentum):
     assert Compiled(made).kernels or momentum is None  # stock's Dynamo leaves a cumulative average to eager
 
 
+def test_the_running_statistics_cost_no_launch():
+    sources, _ = generate(nn.BatchNorm2d(6), torch.zeros(4, 6, 5, 5))
+    assert sum("xpu_norm" not in kernel for kernel in launches(sources[0])) == 1, "only the count of batches is stock's"
+
+
 def test_batch_norm_in_eval_stays_with_stock():
     assert not generate(nn.BatchNorm2d(6).eval(), torch.zeros(4, 6, 5, 5))[1].matched
 

@@ -9,7 +9,7 @@ from spellings import deberta, layer_norm, llama
 from inductor_xpu_norm.bench.cases import KINDS, Case
 from inductor_xpu_norm.lowering import decisions
 
-IMAGE_KINDS = [kind for kind in KINDS if kind[:3] in ("gn_", "in_", "bn_")]
+IMAGE_KINDS = [kind for kind in KINDS if {"gn", "in", "bn"} & set(kind.split("_"))]
 ONE_STAGE_KINDS = set(KINDS) - {*IMAGE_KINDS, "adaln", "sandwich", "ln_nchw"}
 
 
