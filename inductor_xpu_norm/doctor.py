@@ -76,7 +76,7 @@ def _check_devices() -> Iterator[str]:
         profile = profiles.profile_of(device)
         driver = getattr(properties, "driver_version", f"for CUDA {torch.version.cuda}")
         print(f"{device}: {properties.name}, driver {driver}; profile {profile.name}, {profile.cores} cores")
-        print(f"{device}: self-check, about a minute ... ", end="", flush=True)
-        print(outcome := selfcheck.verdict(device, again=True))
+        outcome = selfcheck.verdict(device, again=True)
+        print(f"{device}: self-check {outcome}")
         if outcome != selfcheck.PASSED:
             yield f"Norms on {device} stay with stock Inductor. Please report this output."

@@ -16,9 +16,11 @@ from .heuristics import DeviceProfile, Plan, Problem, cost, planner, records
 from .heuristics.cost import Costs, Work
 
 _NAMES = [field.name for field in dataclasses.fields(Costs)]
-_LEVEL = 0.25  # the weight of a problem's common error. It changes no choice, but keeps the times meaningful
-_PRIOR = 0.003  # holds a constant that the data says nothing about near its start
-_SMALL_ERROR = 0.02  # larger ones count ever less
+_NOISE = 0.02  # errors beyond it count ever less, and modelled times within it are about as likely to be chosen
+# The weights of the objective's terms, against the error within a problem
+_LEVEL = 0.05  # a problem's common error changes no choice, but keeps the times meaningful
+_REGRET, _SQUARED_REGRET = 0.5, 3.0
+_PRIOR = 3e-5  # holds a constant that the data says nothing about near its start
 
 
 @dataclass(frozen=True)
@@ -61,30 +63,42 @@ def read(path: Path) -> list[Swept]:
 
 
 def fit(sweeps: Sequence[Swept]) -> Costs:
-    """Least squares on the logarithms of the times. What counts most is the order of each problem's best candidates."""
+    """Minimize the errors in the logarithms of the times, and above all the time lost by the choices that follow."""
     import numpy as np
-    from scipy.optimize import least_squares
+    from scipy.optimize import minimize
 
     timed = [(number, each, plan) for number, each in enumerate(sweeps) for plan in each.plans]
     launches = [plan.strategy.work(each.profile, each.problem, plan, plan.configs[0]) for _, each, plan in timed]
-    columns: Any = np.array([work for works in launches for work in works], dtype=float).T
+    columns: Any = np.array([work for works in launches for work in works], dtype=float).T.copy()
     plan_of = np.repeat(np.arange(len(timed)), [len(works) for works in launches])
     problem_of = np.array([number for number, _, _ in timed])
+    firsts = np.flatnonzero(np.diff(problem_of, prepend=-1))
     measured = np.log([time for each in sweeps for time in each.microseconds])
-    weights = np.array([(min(each.microseconds) / time) ** 4 for each in sweeps for time in each.microseconds])
+    lost = measured - np.minimum.reduceat(measured, firsts)[problem_of]
+    closeness = np.exp(-4 * lost)
+    preferences = np.log([planner.preference(each.profile, each.problem, plan) for _, each, plan in timed])
     start = np.array(dataclasses.astuple(Costs()))
 
-    def residuals(factors: Any) -> Any:
-        modelled = np.bincount(plan_of, cost.microseconds(Costs(*start * factors), Work(*columns)))
-        errors = np.log(modelled) - measured
-        levels = np.bincount(problem_of, errors * weights) / np.bincount(problem_of, weights)
-        # A slow candidate only matters if the model takes it for a fast one.
-        relative = errors - levels[problem_of]
-        return np.concatenate([relative * np.where(relative < 0, 1, weights), _LEVEL * levels, _PRIOR * (factors - 1)])
+    def mean(values: Any, weights: Any) -> Any:
+        return np.bincount(problem_of, values * weights) / np.bincount(problem_of, weights)
 
-    lowest = [0.5 if name in ("overlap", "memory_byte") else 0.01 for name in _NAMES]
-    found = least_squares(residuals, np.ones(len(start)), bounds=(lowest, np.inf), loss="soft_l1", f_scale=_SMALL_ERROR)
-    return Costs(*(float(f"{value:.3g}") for value in start * found.x))
+    def size(errors: Any) -> Any:
+        return np.hypot(errors, _NOISE) - _NOISE
+
+    def objective(logs: Any) -> float:
+        times = cost.microseconds(Costs(*start * np.exp(logs)), Work(*columns))
+        modelled = np.log(np.bincount(plan_of, times)) + preferences
+        level = mean(modelled - measured, closeness)
+        errors = modelled - measured - level[problem_of]
+        # A slow candidate only matters if the model takes it for a fast one.
+        within = mean(size(errors * np.where(errors < 0, 1, closeness)), np.ones_like(errors))
+        regret = mean(lost, np.exp((np.minimum.reduceat(modelled, firsts)[problem_of] - modelled) / _NOISE))
+        terms = within + _LEVEL * size(level) + _REGRET * regret + _SQUARED_REGRET * regret**2
+        return terms.mean() + _PRIOR * logs @ logs
+
+    bounds = [(-0.4, 1.2) if name.endswith("overlap") else (-6, 2.5) for name in _NAMES]  # exponents must not overflow
+    found = minimize(objective, np.zeros(len(start)), method="L-BFGS-B", bounds=bounds, options={"maxfun": 12000})
+    return Costs(*(float(f"{value:.3g}") for value in start * np.exp(found.x)))
 
 
 def run(options: argparse.Namespace) -> int:

@@ -37,6 +37,11 @@ def wants_eager_reduction_order() -> bool:
     return getattr(config, "strict_reduction", False)
 
 
+def default_numerics() -> dict[str, Any]:
+    defaults = {"batch_invariant": False, "deterministic": False, "numerics": "default"}
+    return {name: value for name, value in defaults.items() if hasattr(config, name)}
+
+
 def group_norm_keeps_layout(device_type: str) -> bool:
     """Whether a channels-last GroupNorm stays so. Checked in 2.11 and 2.16."""
     return device_type == "cuda" and torch.__version__ >= "2.14"

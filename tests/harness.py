@@ -150,7 +150,7 @@ STRATEGIES = list(heuristics.STRATEGIES)
 
 
 @contextlib.contextmanager
-def forced(name, tile_width=32, programs=3, rows=None, chunks=2, folds=None, prefetch=None):
+def forced(name, tile_width=32, programs=3, rows=None, chunks=2, folds=None, prefetch=None, **changes):
     """Plan every kernel with one strategy, several tiles and a short grid, at sizes that the interpreter runs fast."""
 
     def plan(profile, problem, shortlist=None):
@@ -170,6 +170,7 @@ def forced(name, tile_width=32, programs=3, rows=None, chunks=2, folds=None, pre
             segment_finishing=heuristics.FinishConfig(1, 1, 32),
             hoist=name == "resident",
             prefetch=name in ("resident", "looped") if prefetch is None else prefetch,
+            **changes,
         )
         shared = chunks if name == "split" else 1
         if strategy.name != "split" or shared == problem.group_rows == 1:

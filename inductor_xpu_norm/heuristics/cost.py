@@ -21,6 +21,7 @@ class Work(NamedTuple):
     distance: float = 1e-3  # between those two reads, in sizes of the cache
     partials: float = 0
     runs: float = 0  # of one byte for each contiguous run
+    lone_runs: float = 0  # the same, in a loop: its neighbours in memory are read at some other time
     # Along the longest chain of steps that wait for each other
     trips: float = 0  # to memory
     prefetches: float = 0  # 1 if those overlap the rest
@@ -35,7 +36,10 @@ class Work(NamedTuple):
     messages: float = 0
     shuffles: float = 0
     programs: float = 0
-    # What the three limits miss
+    # The three limits overlap only as far as a core has programs in different stages of their work.
+    company: float = 1  # programs on a core, and loads ahead of them
+    turns: float = 1  # steps that follow each other there
+    # What the limits miss
     crowding: float = 0  # doublings of the bytes in flight, beyond twice what hides the latency
     many_warps: float = 0  # doublings beyond 4, on a busy core
     few_warps: float = 0  # halvings
@@ -46,6 +50,12 @@ class Work(NamedTuple):
     late_weights: float = 0  # 1 if they are loaded after the reductions
     transposing_prefetch: float = 0
     strides: float = 0  # 1 if programs loop, and so drift apart
+    narrow_loads: float = 0  # halvings of the vector that alignment allows
+    low_occupancy: float = 0  # halvings of a core's warps, below 16
+    near_spill: float = 0  # 0 to 1, as the estimate of the registers nears their cap
+    rolled: float = 0  # 1 for a loop that takes one tile a step
+    one_wave: float = 0  # 1 over the waves of a looping grid; its programs start and end together
+    keeps_stores: float = 0  # 1 if the outputs compete for the cache with what is read again
 
 
 @dataclass(frozen=True)
@@ -53,10 +63,11 @@ class Costs:
     """In microseconds, where no comment says otherwise. The defaults are where a fit starts."""
 
     launch: float = 1.5
-    memory_byte: float = 1.0  # this and the next three against a byte at the profile's bandwidth
+    memory_byte: float = 1.0  # this and the next four against a byte at the profile's bandwidth
     cached_byte: float = 0.3
     partial_byte: float = 0.9
-    short_run: float = 4.0
+    short_run: float = 2.0
+    lone_run: float = 6.0
     cache_share: float = 0.5  # the part of the cache that keeps data for a second read
     memory_latency: float = 0.76
     serial_op: float = 0.00091
@@ -69,7 +80,10 @@ class Costs:
     message: float = 0.0003
     shuffle: float = 0.00096
     program: float = 0.02
-    overlap: float = 2.4  # the exponent with which the limits blend
+    least_overlap: float = 1.2  # the exponent with which the limits blend
+    overlap: float = 2.4  # what that gains at best
+    little_company: float = 1.0  # with this much of either, half of the gain is lost
+    few_turns: float = 1.0
     prefetch_overlap: float = 3.0  # and with which an early load blends with the work that hides it
     # As fractions of the time, for one unit of the `Work` of the same name
     crowding: float = 0.03
@@ -82,8 +96,15 @@ class Costs:
     late_weights: float = 0.02
     transposing_prefetch: float = 0.1
     strides: float = 0.01
+    narrow_loads: float = 0.03
+    low_occupancy: float = 0.03
+    near_spill: float = 0.03
+    rolled: float = 0.03
+    one_wave: float = 0.03
+    keeps_stores: float = 0.02
 
 
+_MISSED = Work._fields[Work._fields.index("crowding") :]
 H100_COSTS = Costs(**json.loads(Path(__file__).with_name("h100_costs.json").read_text(encoding="utf-8"))["costs"])
 
 
@@ -99,6 +120,7 @@ def microseconds(costs: Costs, work: Work) -> float:
         + work.repeated * hits * costs.cached_byte
         + work.partials * costs.partial_byte
         + work.runs * costs.short_run
+        + work.lone_runs * costs.lone_run
     )
     working = (
         work.serial_ops * costs.serial_op
@@ -115,16 +137,7 @@ def microseconds(costs: Costs, work: Work) -> float:
         + work.shuffles * costs.shuffle
         + work.programs * costs.program
     )
-    missed = (
-        work.crowding * costs.crowding
-        + work.many_warps * costs.many_warps
-        + work.few_warps * costs.few_warps
-        + work.long_program * costs.long_program
-        + work.padding * costs.padding
-        + work.idle_tail * costs.idle_tail
-        + work.reloaded_weights * costs.reloaded_weights
-        + work.late_weights * costs.late_weights
-        + work.transposing_prefetch * costs.transposing_prefetch
-        + work.strides * costs.strides
-    )
-    return costs.launch + _blend(costs.overlap, memory, latency, issue) * (1 + missed)
+    missed = sum(getattr(work, name) * getattr(costs, name) for name in _MISSED)
+    mixing = 1 / (1 + costs.little_company / work.company**2 + costs.few_turns / work.turns)
+    overlap = costs.least_overlap + costs.overlap * mixing
+    return costs.launch + _blend(overlap, memory, latency, issue) * (1 + missed)

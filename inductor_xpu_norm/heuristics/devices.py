@@ -23,11 +23,12 @@ class Compiler:
     partial_pointers: float = 0  # which stay live across a loop with column sums
     temporaries: float = 0  # for each element in flight
     look_ahead: float = 0  # more of those, up to this many, the longer the code that it can schedule
+    streamed: float = 0.4  # the part of a loop's tile that it works on at once
     keeps_packed: bool = False  # it holds a loaded element both as it came and in fp32
     address: float = 0  # for each load that is not a whole vector
 
 
-_INTEL = Compiler(partial_pointers=4, temporaries=1, look_ahead=0.5, keeps_packed=True, address=0.2)
+_INTEL = Compiler(partial_pointers=4, temporaries=1, look_ahead=0.5, streamed=1, keeps_packed=True, address=0.2)
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class DeviceProfile:
     max_group_size: int = 1024
     shortlist: int = 4  # configs that the autotuner times: the rules are only modelled on Intel
     waves: int | None = 2  # bounds a grid without column sums; None leaves the blocks to the hardware scheduler
+    copies_asynchronously: bool = False  # Triton can stream loads through shared memory
     compiler: Compiler = _INTEL
     costs: Costs = H100_COSTS  # on any other device, an assumption
 
@@ -77,6 +79,7 @@ _H100 = DeviceProfile(
     3000,
     shortlist=1,
     waves=None,
+    copies_asynchronously=True,
     compiler=Compiler(),
 )
 
@@ -146,6 +149,7 @@ def profile_from_cuda(properties: Any) -> DeviceProfile:
     return replace(
         _H100,
         name="h100" if "H100" in properties.name else properties.name,
+        copies_asynchronously=properties.major >= 8,
         architecture=f"sm_{properties.major}{properties.minor}",
         cores=cores,
         warps_per_engine=properties.max_threads_per_multi_processor // (32 * _H100.engines_per_core),

@@ -75,9 +75,13 @@ def microseconds(profile: DeviceProfile, problem: Problem, plan: Plan, config: L
 
 
 def score(profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig | None = None) -> float:
+    return microseconds(profile, problem, plan, config) * preference(profile, problem, plan)
+
+
+def preference(profile: DeviceProfile, problem: Problem, plan: Plan) -> float:
     """Where the model sees little difference, prefer less code, and the small register file."""
     copies = plan.strategy.footprint(profile, problem, plan).tiles_in_flight
-    return microseconds(profile, problem, plan, config) * (1 + 0.002 * copies + 0.03 * plan.registers.large_grf)
+    return 1 + 0.002 * copies + 0.03 * plan.registers.large_grf
 
 
 def with_runners_up(profile: DeviceProfile, problem: Problem, best: Plan, shortlist: int) -> Plan:

@@ -64,6 +64,23 @@ class Plan:
     combining: FinishConfig | None = None  # of the chunks' results, unless one program has all that it needs
     folds_combining: bool = False  # each later pass combines for itself, which saves a launch
 
+    unroll: int = 1  # tiles in one step of a loop over columns. They share their accumulators
+    stages: int = 1  # steps that Triton keeps in flight through shared memory
+    evicts_stores: bool = False  # the outputs make room in the cache for what is still to be read again
+
+    @property
+    def steps(self) -> int:
+        return -(-self.tiles // self.unroll)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a step's loads are on their way while the step before is worked on."""
+        return self.prefetch or self.stages > 1
+
+    @property
+    def step_width(self) -> int:
+        return self.tile_width * self.unroll
+
     @property
     def name(self) -> str:
         label = "strided" if self.strided and self.strategy.label == "resident" else self.strategy.label

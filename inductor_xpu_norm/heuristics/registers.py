@@ -17,8 +17,9 @@ _LONG_CODE = 32  # elements in flight at which a compiler looks as far ahead as 
 class Footprint(NamedTuple):
     """What a strategy holds in registers."""
 
-    tiles_in_flight: int  # whose elements are being worked on at once
+    tiles_in_flight: float  # whose elements are being worked on at once
     kept_values: float  # accumulators, weights and early loads, for each element of one tile
+    row_values: float = 1  # the share of them that a lane holds for each of its rows
 
 
 @functools.lru_cache(64)
@@ -52,14 +53,15 @@ def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, confi
         + compiler.partial_pointers * bool(problem.column_sums)
         + in_flight * for_each_in_flight
         + elements * footprint.kept_values
-        + (lanes.rows - 1) * problem.row_values
+        + (lanes.rows - 1) * problem.row_values * footprint.row_values
     )
 
 
 def shared_bytes_needed(problem: Problem, plan: Plan, config: LaunchConfig) -> int:
     """At most. A tile that changes its layout goes through shared memory, in fp32."""
     changes_layout = problem.is_transposing or problem.column_sums
-    return 4 * config.rows * (plan.tile_width if changes_layout else config.num_warps * max(problem.row_reductions))
+    passing = 4 * (plan.tile_width if changes_layout else config.num_warps * max(problem.row_reductions))
+    return config.rows * (passing + (plan.stages - 1) * plan.step_width * sum(problem.loads))
 
 
 def programs_per_core(mode: RegisterMode, config: LaunchConfig) -> int:

@@ -8,7 +8,7 @@ from .devices import DeviceProfile
 from .lanes import elements_per_lane, layout
 from .plans import LaunchConfig, Plan, RegisterMode, next_power_of_2
 from .problems import Problem
-from .registers import fits, programs_per_core, register_modes, registers_needed
+from .registers import fits, programs_per_core, register_modes, registers_needed, shared_bytes_needed
 
 MAX_TILES = 9  # each is a copy of the fused code
 _MAX_PADDING = 1.34
@@ -65,7 +65,10 @@ def smallest_register_mode(
     is only asked for by a tile that would spill without it, and has to earn that in the cost model.
     """
     needed = registers_needed(profile, problem, plan, config)
-    return next((mode for mode in register_modes(profile, plan.warp_size) if fits(mode, config, needed)), None)
+    # Loads that are staged in shared memory limit the resident programs too.
+    room = profile.shared_bytes // shared_bytes_needed(problem, plan, config) if plan.stages > 1 else math.inf
+    modes = (mode for mode in register_modes(profile, plan.warp_size) if programs_per_core(mode, config) <= room)
+    return next((mode for mode in modes if fits(mode, config, needed)), None)
 
 
 def grid_size(

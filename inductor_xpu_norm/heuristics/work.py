@@ -10,7 +10,7 @@ from .devices import DeviceProfile
 from .lanes import elements_per_lane, layout
 from .plans import FinishConfig, LaunchConfig, Plan, next_power_of_2
 from .problems import Problem
-from .registers import programs_per_core
+from .registers import programs_per_core, registers_needed
 
 _HIDING_MICROSECONDS = 1.5  # bytes in flight for this long hide the latency twice over
 _OPS_FOR_A_ROW = 12  # the arithmetic on a row's results, which every lane of the row repeats
@@ -64,15 +64,20 @@ def streaming(
     rate = profile.bandwidth_gbs * 1e3
     in_flight = resident * config.rows * plan.tile_width * steps.tiles / steps.trips * max(1, sum(problem.loads))
     loops = each > 1 or steps.trips > problem.passes
+    runs = (traffic.fresh + traffic.repeated) / _run_bytes(problem, plan, config) / rate
+    used = problem.width / (plan.tiles * plan.tile_width) * _filled_slots(problem, plan)
+    needed = registers_needed(profile, problem, plan, config) / plan.registers.per_lane if steps.has_sums else 0
+    overlaps = plan.overlaps and each * steps.trips > 1
     keeps_weights = plan.hoist and each > 1
     return Work(
         memory=traffic.fresh / rate,
         repeated=traffic.repeated / rate,
         distance=traffic.distance / profile.cache_bytes,
         partials=traffic.partials / rate,
-        runs=(traffic.fresh + traffic.repeated) / _run_bytes(problem, plan, config) / rate,
+        runs=runs,
+        lone_runs=runs * plan.strategy.streams,
         trips=in_turn * (steps.trips + bool(steps.prologue_messages)),
-        prefetches=plan.prefetch,
+        prefetches=overlaps,
         serial_ops=in_turn * ops,
         serial_costly_ops=in_turn * costly,
         serial_shuffles=in_turn * len(steps.crossings) * depth,
@@ -83,24 +88,36 @@ def streaming(
         messages=issued * messages,
         shuffles=issued * shuffles,
         programs=steps.programs / profile.cores,
+        company=math.ceil(resident / profile.cores) * (1 + overlaps),
+        turns=in_turn * steps.trips,
         crowding=loops * max(0, math.log2(in_flight / (rate * _HIDING_MICROSECONDS))),
         many_warps=max(0, math.log2(contending / 4 or 1)),
         few_warps=max(0, -math.log2(contending / 4 or 1)),
-        long_program=max(0, math.log2(elements / steps.trips / 24)) * (not plan.prefetch),
-        padding=(1 - problem.width / (plan.tiles * plan.tile_width)) * (not plan.prefetch),
+        long_program=max(0, math.log2(elements / steps.trips / 24)) * (not overlaps),
+        padding=1 - used,
         idle_tail=1 - steps.blocks / (each * math.ceil(waves) * resident),
         reloaded_weights=0 if keeps_weights else problem.column_values / lanes.rows,
         late_weights=bool(problem.column_values) and not plan.hoist,
         transposing_prefetch=problem.is_transposing and plan.prefetch,
         strides=loops,
+        narrow_loads=math.log2(problem.vector / lanes.vector),
+        low_occupancy=max(0, math.log2(16 / (programs_per_core(plan.registers, config) * config.num_warps))),
+        near_spill=max(0, needed - 0.85) / 0.15 * (1 if plan.hoist else 2),
+        rolled=plan.strategy.streams and plan.unroll == 1 and plan.stages == 1,
+        one_wave=plan.strategy.streams / max(1, waves),
+        keeps_stores=bool(traffic.repeated) and not plan.evicts_stores and problem.bytes > profile.cache_bytes / 2,
     )
+
+
+def _filled_slots(problem: Problem, plan: Plan) -> float:
+    return problem.group_rows / next_power_of_2(problem.group_rows) if plan.strategy.holds_groups else 1
 
 
 def _run_bytes(problem: Problem, plan: Plan, config: LaunchConfig) -> float:
     """The harmonic mean, over all tensors, of what one load takes from consecutive addresses."""
-    rows = config.rows * problem.group_rows / next_power_of_2(problem.group_rows) if plan.strategy.holds_groups else 0
+    columns = plan.step_width if plan.strategy.streams else problem.width
     transposed = problem.transposed_bytes / max(1, problem.element_bytes)
-    runs = transposed / (rows or config.rows) + (1 - transposed) / min(plan.tile_width, problem.width)
+    runs = transposed / (config.rows * _filled_slots(problem, plan)) + (1 - transposed) / min(columns, problem.width)
     return min(problem.loads + problem.stores, default=4) / runs
 
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable, Sequence
 
 from ..fuse.axes import Axes
-from ..trace.ops import BoundsCheck, Compute, Load, Op, Statement
+from ..trace.ops import BoundsCheck, Compute, Load, Op, Statement, Store
 from ..trace.program import ColumnSum, RowProgram
 from ..trace.reductions import Reduction
 
@@ -24,6 +24,7 @@ class Splicer:
         self._program = program
         self._written: set[tuple[str | Statement, Tile | None]] = set()
         self._eviction: str | None = None
+        self._evicts_stores = False
         self._per_tile = {
             "rindex",
             "rmask",
@@ -69,9 +70,9 @@ class Splicer:
         self._written = {self._key(name, None) for name in values}
         return ""
 
-    def evict(self, policy: str | None) -> str:
+    def evict(self, policy: str | None, stores: bool = False) -> str:
         """Tell the cache whether the rows loaded from here on will be read again."""
-        self._eviction = policy
+        self._eviction, self._evicts_stores = policy, stores
         return ""
 
     def ready_in(self, phase: int, sums: Iterable[ColumnSum]) -> list[ColumnSum]:
@@ -88,9 +89,27 @@ class Splicer:
         ]
 
     def loads_for(self, statements: Iterable[Statement], summed: Iterable[ColumnSum | Reduction] = ()) -> list[str]:
-        """The direct loads behind them. Loads cannot move past a store, so they all go first."""
-        values = _values(statements, summed)
-        return [op.name for op in self._program.needed_for(values) if isinstance(op, Load) and not op.inputs]
+        """The direct loads behind them. Loads cannot move past a store, so they all go first.
+
+        Triton computes in the layout of the first load. Where that is not the stores', it may compute in both.
+        """
+        statements = list(statements)
+        layouts = {
+            each.address.is_transposed for each in statements if isinstance(each, Store) and each.axes is Axes.ELEMENT
+        }
+        needed = self._program.needed_for(_values(statements, summed))
+        loads = [op for op in needed if isinstance(op, Load) and not op.inputs]
+        return [
+            op.name
+            for op in sorted(
+                loads,
+                key=lambda op: op.axes is Axes.ELEMENT and op.address.is_transposed not in layouts and bool(layouts),
+            )
+        ]
+
+    def load(self, loads: Sequence[str], tiles: Sequence[Tile]) -> str:
+        """In the order given."""
+        return "\n".join(self.compute([name], [tile]) for tile in tiles for name in loads)
 
     def weight_loads(self) -> list[str]:
         needed = self._program.needed_for(self._program.row_invariants)
@@ -130,7 +149,10 @@ class Splicer:
         if key in self._written:
             return []
         self._written.add(key)
-        return [statement.print(functools.partial(self.name, tile=tile))]
+        name_of = functools.partial(self.name, tile=tile)
+        if isinstance(statement, Store) and self._evicts_stores:
+            return [statement.print(name_of, ', eviction_policy="evict_first"')]
+        return [statement.print(name_of)]
 
     def _checks_of(self, op: Op, tile: Tile) -> list[str]:
         """Bounds checks run as soon as their index exists, which is before the load that uses it."""

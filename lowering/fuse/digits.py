@@ -257,6 +257,10 @@ class RowSpace:
         lowest = {self.symbol(d): sympy.S(self.stride(d.roll.position, axis) if d.roll else 1) for d in fastest}
         return abs(sizevars.optimization_hint(index.xreplace(origin | lowest) - index.xreplace(origin)))
 
+    def is_transposed(self, index: sympy.Expr) -> bool:
+        """Whether `index` is contiguous from row to row, not from column to column."""
+        return self.axes(index) is Axes.ELEMENT and self.stride(index, Axes.COLUMN) > 1 == self.stride(index, Axes.ROW)
+
     def run(self, index: sympy.Expr, axis: Axes) -> sympy.Expr | None:
         """How many steps along `axis` are contiguous in `index`, if any is."""
         lengths = (digit.length for digit in self.digits(index) if digit.axis is axis and digit.divisor == 1)

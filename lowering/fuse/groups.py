@@ -137,7 +137,7 @@ class RowGroup:
         )
 
     def _transposes(self, placement: Placement) -> bool:
-        return any(is_transposed(access, self.space) for access in placement.accesses)
+        return any(self.space.is_transposed(access.index) for access in placement.accesses)
 
     def _fits_sums(self, placement: Placement) -> bool:
         if placement.role is Role.COLUMN_SUM:
@@ -174,15 +174,6 @@ class RowGroup:
                 if (first.axes is Axes.COLUMN) != (second.role is Role.AFTER_COLUMN_SUM):
                     return False
         return all(_has_only_visible_order(*pair) for o in self.placements for pair in ((placement, o), (o, placement)))
-
-
-def is_transposed(access: Access, space: RowSpace) -> bool:
-    """Whether the access is contiguous from row to row, not from column to column."""
-    return (
-        space.axes(access.index) is Axes.ELEMENT
-        and space.stride(access.index, Axes.COLUMN) > 1
-        and space.stride(access.index, Axes.ROW) == 1
-    )
 
 
 def _has_only_visible_order(later: Placement, earlier: Placement) -> bool:

@@ -11,7 +11,7 @@ from torch._inductor.virtualized import V
 from ...heuristics import Problem
 from .. import compat
 from ..fuse.axes import Axes
-from ..fuse.groups import RowGroup, is_transposed
+from ..fuse.groups import RowGroup
 from ..fuse.placements import Access
 from .ops import Compute
 from .program import RowProgram
@@ -61,7 +61,7 @@ def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Probl
         width=max(1, hint(space.width)),
         loads=tuple(sorted(size for access, size in sizes.items() if not access.is_store)),
         stores=tuple(sorted(size for access, size in sizes.items() if access.is_store)),
-        transposed_bytes=sum(size for access, size in sizes.items() if is_transposed(access, space)),
+        transposed_bytes=sum(size for access, size in sizes.items() if space.is_transposed(access.index)),
         live_values=_live_values(program),
         column_values=len(program.row_invariants) + len(per_row),
         row_reductions=tuple(count for phase in program.phases for count in _crossings(phase)),

@@ -39,6 +39,7 @@ class Address:
     pointer: str
     offset: Code
     mask: Code
+    is_transposed: bool = False  # contiguous from row to row, not from column to column
 
     def print(self, name_of: Naming, *values: str) -> str:
         """The arguments of a load, or of a store of `values`."""
@@ -86,9 +87,9 @@ class Store(Statement):
     value: str
     is_atomic: bool
 
-    def print(self, name_of: Naming) -> str:
+    def print(self, name_of: Naming, options: str = "") -> str:
         arguments = self.address.print(name_of, name_of(self.value))
-        return f"tl.atomic_add({arguments}, sem='relaxed')" if self.is_atomic else f"tl.store({arguments})"
+        return f"tl.atomic_add({arguments}, sem='relaxed')" if self.is_atomic else f"tl.store({arguments}{options})"
 
 
 @dataclass(frozen=True)

@@ -256,10 +256,14 @@ class _Tracer(WrapperHandler):
     def load_seed(self, name: str, offset: int) -> CSEVariable:
         pointer = self._printer.args.input(name)
         offset_name = self._printer.args.seed_offset("load_seed_offset", offset)
-        return self._load(pointer, offset_name, "None", torch.int64)
+        return self._load(Address(pointer, Code.of(offset_name), Code.of(None)), torch.int64)
 
-    def _load(self, pointer: str, offset: str, mask: str, dtype: torch.dtype) -> CSEVariable:
-        address = Address(pointer, Code.of(offset), Code.of(mask))
+    def _address(self, pointer: str, index: sympy.Expr, offset: str, mask: str) -> Address:
+        is_direct = not self._dependencies(offset)[0]
+        index = self._space.normalize(V.graph.sizevars.simplify(index))
+        return Address(pointer, Code.of(offset), Code.of(mask), is_direct and self._space.is_transposed(index))
+
+    def _load(self, address: Address, dtype: torch.dtype) -> CSEVariable:
         return self._define(f"tl.load({address.print(operand)})", dtype, address=address)
 
     def load(self, name: str, index: sympy.Expr) -> CSEVariable:
@@ -271,7 +275,7 @@ class _Tracer(WrapperHandler):
             dtype = upcast_compute_type(dtype)
             return self._define(f"tl.full([1, 1], {pointer}, {triton_type(dtype)})", dtype)
         offset = self._tensor_of(index)
-        value = self._load(pointer, offset, self._mask_for(offset), dtype)
+        value = self._load(self._address(pointer, index, offset, self._mask_for(offset)), dtype)
         if dtype in _HALF:
             return self._define(f"{value}.to(tl.float32)", torch.float32)
         return self._define(f"{value}.to(tl.int1)", dtype) if dtype == torch.bool else value
@@ -286,7 +290,7 @@ class _Tracer(WrapperHandler):
         mask = self._mask_for(offset)
         if self._placement.role in (Role.PER_GROUP, Role.GROUP_REDUCTION, Role.SUM_OF_ROWS):
             mask += f" & ({_COORDINATES[Axes.ROW]} % {self._space.group_rows} == 0)"
-        address = Address(self._printer.args.output(name), Code.of(offset), Code.of(mask))
+        address = self._address(self._printer.args.output(name), index, offset, mask)
         dependencies = self._dependencies(address.print(operand, str(value)))
         self._add_statement(Store(*dependencies, address, _name(value), is_atomic=bool(mode)))
 

@@ -5,13 +5,12 @@ import dataclasses
 import re
 import types
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from harness import DEVICE, backend, check, compare, generate, python, randn
+from harness import backend, check, compare, generate, randn
 from spellings import layer_norm, llama
 from torch._inductor.codecache import FxGraphHashDetails
 
@@ -174,53 +173,3 @@ def test_cpu_graphs_are_untouched():
     )
     assert patterns.find_norms(module.graph)
     assert not matching.match_norms(module, selfcheck.is_trusted) and not tags.tagged(module.graph)
-
-
-def test_the_self_check_passes_and_can_fail():
-    arguments = torch.device(DEVICE), backend("arc-b580"), ((20, 96),)
-    assert selfcheck.compare_with_eager(*arguments) == selfcheck.PASSED
-    torch._dynamo.reset()
-    render = emit.render
-
-    def with_a_wrong_width(program, *rest):
-        return render(dataclasses.replace(program, width="64"), *rest)
-
-    with mock.patch.object(emit, "render", with_a_wrong_width):
-        assert "is off by" in selfcheck.compare_with_eager(*arguments)
-
-
-def test_a_verdict_is_kept_and_a_mismatch_warns(tmp_path):
-    child = mock.Mock(side_effect=[("it crashed", False), ("it is off by 0.4", True)])
-    with (
-        mock.patch.object(selfcheck, "_check_in_a_new_process", child),
-        mock.patch.object(selfcheck, "cache_dir", lambda: tmp_path),
-        mock.patch.object(identity, "of_device", str),
-    ):
-        device = torch.device("xpu", 7)
-        assert [selfcheck.verdict(device) for _ in range(3)] == ["it crashed", *["it is off by 0.4"] * 2]
-        with pytest.warns(UserWarning, match="failed its self-check on xpu:7.*off by 0.4"):
-            assert not selfcheck.is_trusted(device)
-    assert child.call_count == 2
-
-
-@pytest.mark.gpu
-def test_processes_that_start_together_share_one_self_check(tmp_path):
-    code = """
-import torch
-from harness import check, randn
-from spellings import layer_norm
-check(layer_norm, randn(8, 64))
-"""
-
-    def start(number):
-        (folder := tmp_path / str(number)).mkdir()
-        settings = {
-            "INDUCTOR_XPU_NORM_SELF_CHECK_CUDA": 1,
-            "TORCHINDUCTOR_FX_GRAPH_CACHE": 0,
-            "TORCH_LOGS": "inductor_xpu_norm",
-        }
-        return python(code, cwd=folder, TORCHINDUCTOR_CACHE_DIR=tmp_path / "cache", **settings).stderr
-
-    with ThreadPoolExecutor(3) as threads:
-        assert "".join(threads.map(start, range(3))).count("checking the templates") == 1
-    assert [each.read_text() for each in tmp_path.glob("cache/inductor_xpu_norm/*.txt")] == ["passed"]

@@ -91,6 +91,7 @@ PLANS = {
     "looped": {"name": "looped", "tile_width": 16},
     "three launches": {"name": "split", "tile_width": 8, "rows": 8, "chunks": 3, "folds": False, "prefetch": True},
     "two launches": {"name": "split", "tile_width": 16},
+    "unrolled": {"name": "split", "tile_width": 4, "unroll": 4, "prefetch": True},
     "one chunk": {"name": "split", "tile_width": 16, "rows": 4, "chunks": 1},
 }
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import multiprocessing
 import os
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -20,6 +22,7 @@ from inductor_xpu_norm.bench.cases import Case
 from inductor_xpu_norm.bench.operators import compiled_copy, outputs
 from inductor_xpu_norm.heuristics import PROFILES, DeviceProfile
 from inductor_xpu_norm.lowering import decisions
+from inductor_xpu_norm.lowering.verify import trials
 from inductor_xpu_norm.parsing import ITEMSIZES
 from inductor_xpu_norm.printing import print_table
 
@@ -39,21 +42,37 @@ _QUICK = [
     "ln 4096x24 fp16",
     "ln 4096x65536 fp32",
     "ln 8x1000",
+    "conv_gn_silu 2x320x64x64 fp16 cl",
 ]
 _SUITES = {"quick": _QUICK, "full": ["plain", "hard", "neighbours", "symbolic", "tiny", "ln 16x65536", *_WIDTH_CASES]}
-# Small enough for the CPU: two stages, one stage, rows across warps, segments, and strided, split and looped rows
-_RUNS = ["ln 300x96 fp32", "rms 9x1000 fp16", "ln 270x1536 fp32", "ln 301x384 bf16", "adaln 2x45x160 fp32"]
-_RUNS += ["ln_nchw 2x40x5x8 fp32", "ln 9x40000 fp32", "ln 33x70001 fp32", "rms 260x40000 fp16"]
-_RUNS += ["ln_windows 2x14x14x40 fp32", "ln_many 300x96 fp32", "ln 40x72 fp32 dynwidth"]
+_SUITES["full"] += ["images", "symbolic-images", "conv_gn_silu 8x640x32x32 fp16 cl", "conv_gn_relu 64x512x7x7 cl"]
+# Small enough for the CPU, each with the strategies to force, forward and backward
+_RUNS = {
+    "ln 300x96 fp32": ("resident", "resident"),
+    "rms 9x1000 fp16": ("resident", "one_stage"),
+    "gn_silu 2x160x24x25 fp32 cl": ("split", "split"),
+    "ln 270x1536 fp32": ("looped", "reread"),
+    "ln 301x384 bf16": ("resident", "resident"),
+    "adaln 2x45x160 fp32": ("resident", "resident"),
+    "ln_nchw 2x40x5x8 fp32": ("resident", "resident"),
+    "ln 9x40000 fp32": ("split", "split"),
+    "ln 33x70001 fp32": ("looped", "split"),
+    "ln_windows 2x14x14x40 fp32": ("resident", "resident"),
+    "ln 40x37 fp32 dynwidth": ("looped", "split"),
+    "gn_add_silu 2x96x30x40 fp32": ("split", "looped"),
+    "gn_silu 5x128x7x7 fp32 cl": ("resident", "resident"),
+    "bn_relu 6x48x14x14 fp32 cl": ("split", "split"),
+    "ln_many 300x96 fp32": ("resident",) * 8,
+}
 _TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1.6e-2}
 
 
 def _generate(case: Case, profile: DeviceProfile, is_ours: bool) -> dict[str, list[list[intel.Kernel]]]:
-    """The kernels that each direction launches; for each, our first choice or stock's first four configs."""
+    """The kernels that each direction launches; for each, our whole shortlist or stock's first four configs."""
     launched: list[list[intel.Kernel]] = []
 
     def record(autotuner: Any, _: Any) -> None:
-        launched.append([capture.kernel_of(autotuner, config) for config in autotuner.configs[: 1 if is_ours else 4]])
+        launched.append([capture.kernel_of(autotuner, config) for config in autotuner.configs[:4]])
 
     with mock.patch("torch.randn", torch.empty):  # never read
         inputs = case.inputs("cpu")
@@ -65,16 +84,19 @@ def _generate(case: Case, profile: DeviceProfile, is_ours: bool) -> dict[str, li
 
 
 def _faults(
-    case: Case, profile: DeviceProfile, direction: str, kernel: intel.Kernel, built: intel.Resources
+    case: Case, profile: DeviceProfile, direction: str, kernel: intel.Kernel, built: intel.Resources, is_first: bool
 ) -> list[str]:
+    """Every config must be safe. Only the first choice of a plain norm must also be as fast as the rules say."""
     width = case.shape[1 if case.kind == "ln_nchw" else -1]
-    is_hard = case.group in ("hard", "neighbours", "symbolic")
-    is_plain = not is_hard and "finish" not in kernel.name
+    is_hard = case.kind not in ("ln", "ln_amp", "rms", "add_rms") or case.group in ("hard", "symbolic")
+    is_plain = is_first and not is_hard and "finish" not in kernel.name and "combine" not in kernel.name
     checks = {
         "spills": built.spill_bytes and not (is_hard and profile.architecture == "dg2"),
         "has the wrong sub-group size": built.simd != kernel.warp_size,
         "has the wrong register file": built.registers != (256 if kernel.large_grf else 128),
-        "needs too much shared memory": built.shared_bytes > profile.shared_bytes,
+        "needs too much shared memory": built.shared_bytes >= profile.shared_bytes,
+        "has too large a work-group": kernel.num_warps * kernel.warp_size > profile.max_group_size
+        or kernel.num_warps > profile.engines_per_core * built.threads_per_engine,
         "loads under 16 bytes a lane": is_plain
         and built.load_bytes < 16
         and width * ITEMSIZES[case.dtype] % 16 == 0
@@ -87,23 +109,27 @@ def _faults(
 
 
 def _build_all(chosen: list[Case], pool: Executor, with_stock: bool) -> list[str]:
-    pending: list[tuple[Case, DeviceProfile, str, list[tuple[intel.Kernel, Future[intel.Resources]]], list[Any]]] = []
+    pending: list[tuple[Case, DeviceProfile, str, list[Any], list[Any]]] = []
     for case in chosen:
         for profile in _PROFILES:
             beside_stock = with_stock and profile is _PROFILES[0] and case.name not in _WIDTH_CASES
             stock = _generate(case, profile, False) if beside_stock else {}
             for direction, launched in _generate(case, profile, True).items():
-                ours = [(kernel, pool.submit(intel.resources, kernel, profile.architecture)) for (kernel,) in launched]
+                ours = [
+                    (kernel, place, pool.submit(intel.resources, kernel, profile.architecture))
+                    for shortlist in launched
+                    for place, kernel in enumerate(shortlist)
+                ]
                 theirs = [
                     pool.submit(intel.least_spilling, each, profile.architecture) for each in stock.get(direction, [])
                 ]
                 pending.append((case, profile, direction, ours, theirs))
     rows, faults = [], []
     for case, profile, direction, ours, theirs in pending:
-        for kernel, future in ours:
+        for kernel, place, future in ours:
             built = future.result()
-            faults += _faults(case, profile, direction, kernel, built)
-            name = kernel.name.removeprefix(f"triton_xpu_norm_{direction}_").rpartition("_")[0]
+            faults += _faults(case, profile, direction, kernel, built, is_first=not place)
+            name = kernel.name.removeprefix(f"triton_xpu_norm_{direction}_").rpartition("_")[0] + f" #{place + 1}"
             rows.append([case.name, profile.architecture, direction, name, *_cells(built, str(built.spill_bytes))])
         for built, large_spill in (future.result() for future in theirs):
             spill = f"{built.spill_bytes} ({large_spill} large)" if built.spill_bytes else "0"
@@ -128,14 +154,15 @@ def _cells(built: intel.Resources, spill: str) -> list[str]:
     return [spill, *map(str, figures)]
 
 
-def _run_all(names: list[str], pool: Executor) -> list[str]:
+def _run_all(names: list[str], places: Sequence[int], pool: Executor) -> list[str]:
     rows, faults = [], []
-    for case in map(Case.parse, names):
-        for warp_size in (16, 32):
+    for name, case in zip(names, map(Case.parse, names), strict=True):
+        for warp_size, place in itertools.product((16, 32), places):
             inputs, sizes_seen = case.inputs("cpu"), set[int]()
             backend = inductor_xpu_norm.offline_backend(dataclasses.replace(_PROFILES[0], warp_sizes=(warp_size,)))
             with (
                 capture.launching_with(capture.on_the_cpu_runtime(pool, sizes_seen)),
+                trials.planning(_RUNS[name], place),
                 decisions.recording() as made,
             ):
                 ours = outputs(compiled_copy(case, backend=backend), inputs)
@@ -147,10 +174,12 @@ def _run_all(names: list[str], pool: Executor) -> list[str]:
             errors = [(got - want).abs().max() / want.abs().max() for got, want in zip(ours, exact, strict=True)]
             error = torch.stack(errors).max().item()
             strategies = [each.plan.name for each in made if isinstance(each, decisions.Templated)]
-            rows.append([case.name, str(warp_size), ", ".join(dict.fromkeys(strategies)), f"{error:.1e}"])
+            rows.append(
+                [case.name, str(warp_size), f"#{place + 1}", ", ".join(dict.fromkeys(strategies)), f"{error:.1e}"]
+            )
             if not error <= _TOLERANCES[case.dtype] or sizes_seen != {warp_size} or len(strategies) < 2:
                 faults.append(f"{case.name} at sub-group size {warp_size}: error {error:.1e}, sizes {sizes_seen}")
-    print_table(["SPIR-V on the CPU", "sub-group", "strategies", "error against float64"], rows)
+    print_table(["SPIR-V on the CPU", "sub-group", "config", "strategies", "error against float64"], rows)
     return faults
 
 
@@ -169,6 +198,8 @@ def main() -> int:
         print("Nothing here ran on an Intel GPU.\n", flush=True)
         faults = _build_all(chosen, pool, not options.no_stock)
         if not options.no_run:
-            faults += _run_all(_RUNS[:3] if options.cases == ["quick"] else _RUNS, pool)
+            faults += (
+                _run_all([*_RUNS][:3], [1], pool) if options.cases == ["quick"] else _run_all([*_RUNS], range(4), pool)
+            )
     print("", *faults or ["Every check passed."], sep="\n")
     return int(bool(faults))

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import collections
 import functools
+import hashlib
 import importlib.metadata
 import importlib.util
+import json
 import os
 import re
 import subprocess
@@ -16,7 +18,7 @@ import sys
 import tempfile
 import types
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -109,6 +111,18 @@ def _compile(kernel: Kernel) -> Any:
 
 
 def resources(kernel: Kernel, architecture: str) -> Resources:
+    """A build takes seconds, and most kernels are the same as in the run before."""
+    key = repr((kernel, architecture, versions(), Path(__file__).read_text()))
+    path = _tools / "resources" / hashlib.sha256(key.encode()).hexdigest()
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(astuple(_build(kernel, architecture))))
+        draft.replace(path)
+    return Resources(*json.loads(path.read_text()))
+
+
+def _build(kernel: Kernel, architecture: str) -> Resources:
     compiled = _compile(kernel)
     mode = "-cl-intel-256-GRF-per-thread" if kernel.large_grf else "-cl-std=CL3.0"
     with tempfile.TemporaryDirectory() as folder:

@@ -30,6 +30,7 @@ class Strategy(abc.ABC):
     template: ClassVar[str]
     holds_groups: ClassVar[bool] = True  # a step has all the rows of its groups
     rereads: ClassVar[bool] = False  # it unrolls a row's tiles, but does not keep them
+    streams: ClassVar[bool] = False  # it loops over a row's tiles
     launches_each_pass: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -50,7 +51,7 @@ class Strategy(abc.ABC):
         """Whether a step of this shape is worth a look."""
         return True
 
-    def variants(self, problem: Problem, draft: Plan) -> list[Plan]:
+    def variants(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> list[Plan]:
         """The choices that cost registers."""
         return [draft]
 
@@ -75,7 +76,7 @@ class Strategy(abc.ABC):
         for tile_width, warp_size in itertools.product(self.tile_widths(problem), profile.warp_sizes):
             blank = self.draft(problem, tile_width, warp_size)
             for config in self.configs(profile, problem, blank):
-                for variant in self.variants(problem, replace(blank, configs=(config,))):
+                for variant in self.variants(profile, problem, replace(blank, configs=(config,))):
                     if mode := rules.smallest_register_mode(profile, problem, variant, config):
                         yield from self.grids(profile, problem, replace(variant, registers=mode))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from ..cost import Work
 from ..devices import DeviceProfile
@@ -20,6 +21,7 @@ class Looped(Strategy):
     name = label = "looped"
     summary = "one program goes through a row once for each phase, the later times from the cache if it can"
     template = "looped_rows"
+    streams = True
 
     def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
         if problem.column_sums:
@@ -40,24 +42,41 @@ class Looped(Strategy):
     def allows(self, problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
         lanes, in_tile = config.num_warps * draft.warp_size, elements_per_lane(draft, config)
         is_small = problem.rows * problem.width < 2**14
-        if not (is_small or (lanes >= 128 and 2 <= in_tile <= 32)):
+        if not (is_small or (lanes >= 128 and min(4, problem.vector * 2) <= in_tile <= 32)):
             return False
         if draft.strided:
-            return config.rows <= max(128, problem.group_rows * 2) and (lanes <= 256 or self.holds_groups)
+            is_tall_enough = config.rows >= min(32, problem.rows / 2) or self.holds_groups
+            return (
+                is_tall_enough
+                and config.rows <= max(128, problem.group_rows * 2)
+                and lanes <= 256 << 2 * self.holds_groups
+            )
         # Contiguous rows are better off with a longer tile than with company.
         is_fewest = config.rows == (next_power_of_2(problem.group_rows) if self.holds_groups else 1)
         return is_fewest or (draft.tile_width >= min(512, problem.width / 3) and problem.width <= 8192)
 
-    def variants(self, problem: Problem, draft: Plan) -> list[Plan]:
-        return [draft, replace(draft, prefetch=True)] if draft.tiles > 2 and not problem.column_sums else [draft]
+    def variants(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> list[Plan]:
+        """Ways to keep more bytes in flight than one tile has."""
+        if problem.column_sums:
+            return [draft]
+        draft = replace(draft, evicts_stores=problem.bytes > profile.cache_bytes / 2)
+        ways: list[dict[str, Any]] = [{}, {"prefetch": True}]
+        if elements_per_lane(draft, draft.configs[0]) <= problem.vector * 2:
+            ways += [{"unroll": 4}, {"unroll": 2, "prefetch": True}, {"unroll": 4, "prefetch": True}]
+        if profile.copies_asynchronously and problem.vector == problem.widest_vector:
+            ways += [{"stages": 3}]
+        plans = [replace(draft, **way) for way in ways]
+        return [each for each in plans if each is plans[0] or draft.tiles > each.unroll * (1 + each.overlaps) // 2 + 1]
 
     def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
-        accumulators = sum(problem.row_reductions) / problem.phases
-        early = plan.prefetch * sum(problem.loads) / 4
-        return Footprint(1, max(accumulators, problem.column_sums) + problem.column_values + early)
+        waiting = (plan.unroll * (1 + plan.prefetch) - 1) * sum(problem.loads) / 4
+        kept = max(*problem.row_reductions, problem.column_sums) + problem.column_values + waiting
+        return Footprint(
+            profile.compiler.streamed, kept, 0.5
+        )  # a pass needs its accumulators or all of a row's values, seldom both
 
     def work(self, profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> list[Work]:
-        blocks, trips = self.row_blocks(problem, config), plan.tiles * problem.passes
+        blocks, trips = self.row_blocks(problem, config), plan.steps * problem.passes
         programs = min(blocks, plan.programs or blocks)
         tensors = len(problem.loads) + len(problem.stores) / problem.passes
         crossings = problem.row_reductions + (1,) * 2 * (problem.group_rows > 1)
@@ -66,6 +85,11 @@ class Looped(Strategy):
         traffic = Traffic(problem.bytes, read * (problem.passes - 1), read * in_flight)
         return [
             streaming(
-                profile, problem, plan, config, Steps(programs, blocks, trips, trips, tensors, crossings), traffic
+                profile,
+                problem,
+                plan,
+                config,
+                Steps(programs, blocks, trips, trips * plan.unroll, tensors, crossings),
+                traffic,
             )
         ]

@@ -33,7 +33,7 @@ class Resident(Strategy):
         tilings = rules.column_tilings(problem.width)
         return [each for tiles, each in tilings if tiles % 2 or halves_pay or tiles * each <= 256 * (tiles == 2)]
 
-    def variants(self, problem: Problem, draft: Plan) -> list[Plan]:
+    def variants(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> list[Plan]:
         # Prefetching serves the steps of a long loop, which only column sums call for.
         hoists = (True, False) if problem.column_values else (False,)
         prefetches = (True, False) if draft.sum_stages == 2 else (False,)
@@ -41,9 +41,9 @@ class Resident(Strategy):
 
     def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
         if plan.sum_stages == 2 or profile.waves:
-            kept = problem.column_sums * (plan.sum_stages == 2) + problem.column_values * (1 if plan.hoist else 0.25)
+            kept = problem.column_sums * (plan.sum_stages == 2) + problem.column_values * (1 if plan.hoist else 0.4)
         else:  # in a single step, early weights stay packed, and the compiler loads late ones early anyway
-            kept = 0.5 + (plan.hoist + 1) * problem.column_values / 8
+            kept = 0.25 + len(problem.row_reductions) / 4 + (plan.hoist + 1) * problem.column_values / 8
         return Footprint(plan.tiles, plan.tiles * (kept + plan.prefetch * sum(problem.loads) / 4))
 
     def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
@@ -121,7 +121,7 @@ class Reread(Resident):
     def allows(self, problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
         return config.rows == 1 and draft.tiles > 1
 
-    def variants(self, problem: Problem, draft: Plan) -> list[Plan]:
+    def variants(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> list[Plan]:
         return [draft]
 
     def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:

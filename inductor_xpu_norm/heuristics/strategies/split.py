@@ -39,12 +39,19 @@ class Split(Looped):
             assert programs is not None
             drafts = [column_sums.in_two_stages(profile, problem, draft, programs, draft.tiles)]
         else:
-            lengths = [each for each in _LAST_STEPS if each < 2 * draft.tiles and not problem.ends_in_reduction]
+            lengths = [
+                each
+                for each in _LAST_STEPS[: 2 + (draft.stages > 1)]
+                if each < 2 * draft.steps and not problem.ends_in_reduction
+            ]
             drafts = [replace(draft, last_steps=each) for each in lengths or [1]]
         # About one wave of programs reduces. A symbolic width may grow, so it does not bound the chunks.
         wave = profile.cores * programs_per_core(draft.registers, config) / math.ceil(problem.rows / config.rows)
-        most = math.inf if problem.dynamic_width and problem.over_positions else draft.tiles
-        for chunks in dict.fromkeys(int(max(1, min(most, wave * share))) for share in (1, 1 / 2, 1 / 4)):
+        most = math.inf if problem.dynamic_width and problem.over_positions else draft.steps
+        for chunks in dict.fromkeys(
+            int(max(1, min(most, wave * share)))
+            for share in (1, 1 / 2, 1 / 4)[: 3 - (problem.bytes > profile.cache_bytes)]
+        ):
             for combining, folds in self.ways_to_combine(profile, problem, draft, chunks):
                 yield from (replace(each, chunks=chunks, combining=combining, folds_combining=folds) for each in drafts)
 
@@ -59,7 +66,8 @@ class Split(Looped):
         # With a symbolic number of rows, fewer of them get more chunks.
         columns = next_power_of_2(chunks * (4 if problem.dynamic_rows and problem.over_positions else 1))
         per_lane = min(8, column_sums.elements_for_a_lane(profile, draft.warp_size))
-        rows = max(slots, min(next_power_of_2(problem.rows), draft.warp_size // columns))
+        together = min(8, 1024 // columns) if draft.strided else 1  # rows whose partials share a sector
+        rows = max(slots, min(next_power_of_2(problem.rows), max(together, draft.warp_size // columns)))
         warps = next_power_of_2(rows * columns / (draft.warp_size * min(4, per_lane)))
         warps = min(warps, 32, profile.max_group_size // draft.warp_size)
         if rows * columns <= warps * draft.warp_size * per_lane:
@@ -75,7 +83,7 @@ class Split(Looped):
         return config.rows == first.rows and (config.num_warps >= first.num_warps or not plan.folds_combining)
 
     def work(self, profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> list[Work]:
-        row_blocks, chunks = math.ceil(problem.rows / config.rows), min(plan.chunks, plan.tiles)
+        row_blocks, chunks = math.ceil(problem.rows / config.rows), min(plan.chunks, plan.steps)
         elements, results = problem.rows * problem.width, max(problem.row_reductions)
         read = elements * sum(problem.loads)
         crossings = problem.row_reductions[: max(1, len(problem.row_reductions) // problem.phases)]
@@ -87,15 +95,16 @@ class Split(Looped):
             tensors = len(problem.loads) + len(problem.stores) * is_last
             traffic = Traffic(read * (not number) + elements * sum(problem.stores) * is_last, read * bool(number), read)
             if reduces:
-                tiles = math.ceil(plan.tiles / chunks)
-                steps = Steps(row_blocks * chunks, row_blocks * chunks, tiles, tiles, tensors, crossings)
+                trips = math.ceil(plan.steps / chunks)
+                steps = Steps(row_blocks * chunks, row_blocks * chunks, trips, trips * plan.unroll, tensors, crossings)
+                traffic = traffic._replace(partials=problem.rows * chunks * results * (4 if plan.strided else 32))
             elif problem.column_sums:
                 programs = (plan.programs or 1) * problem.segments * plan.tiles
                 steps = Steps(programs, row_blocks * plan.tiles, 1, 1, tensors, (), has_sums=True)
                 traffic = traffic._replace(partials=problem.partial_bytes(plan.programs or 1))
             else:
-                programs, tiles = row_blocks * math.ceil(plan.tiles / plan.last_steps), min(plan.tiles, plan.last_steps)
-                steps = Steps(programs, programs, tiles, tiles, tensors, ())
+                programs, trips = row_blocks * math.ceil(plan.steps / plan.last_steps), min(plan.steps, plan.last_steps)
+                steps = Steps(programs, programs, trips, trips * plan.unroll, tensors, ())
             if number and plan.combining and plan.folds_combining:
                 partials = results * plan.combining.rows * plan.combining.columns / (config.num_warps * plan.warp_size)
                 steps = steps._replace(crossings=steps.crossings + combined, prologue_messages=partials)
@@ -109,7 +118,7 @@ class Split(Looped):
 
     def schedule(self, problem: Problem, plan: Plan, extent: Extent) -> Schedule:
         workers, row_blocks = self.workers(problem, plan, extent), extent.ceil_div(extent.rows, plan.configs[0].rows)
-        tiles, chunks = extent.ceil_div(extent.width, plan.tile_width), 1
+        tiles, chunks = extent.ceil_div(extent.width, plan.step_width), 1
         if plan.combining:
             planned = plan.chunks * math.ceil(problem.rows / plan.configs[0].rows)
             wave = extent.ceil_div(planned, extent.clamp(row_blocks, planned))
@@ -118,7 +127,7 @@ class Split(Looped):
         for number in range(problem.passes):
             is_last, reduces = number == problem.passes - 1, number < problem.phases
             has_sums = is_last and bool(problem.column_sums)
-            pieces = chunks if reduces else extent.ceil_div(extent.width, plan.tile_width * plan.last_steps)
+            pieces = chunks if reduces else extent.ceil_div(extent.width, plan.step_width * plan.last_steps)
             programs = workers * extent.segments * tiles if has_sums else row_blocks * pieces
             kernels.append(Kernel(self.template, programs, None, number, has_sums, holds_groups=False))
             if reduces and plan.combining and (is_last or not plan.folds_combining):
