@@ -34,10 +34,11 @@ fuzz: $(READY)
 sanitize: $(READY)
 	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
 		--error-exitcode 1 --target-processes application-only --kernel-name kns=xpu_norm \
-		$(BIN)/python $(BIN)/pytest -q tests/templates/test_strategies.py tests/lowering/codegen/test_batches.py -m "not gpu" || exit; done
+		$(BIN)/python $(BIN)/pytest -q tests/templates/test_strategies.py tests/lowering/codegen/test_batches.py \
+		tests/lowering/test_image_norms.py -m "not gpu" || exit; done
 
 test-long: $(READY)
-	$(BIN)/python -m pip install -q timm transformers diffusers "torch==$$($(BIN)/python -c 'import torch; print(torch.__version__)')"
+	$(BIN)/python -m pip install -q -r requirements-long.txt "torch==$$($(BIN)/python -c 'import torch; print(torch.__version__)')"
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow --ignore tests/lowering/test_generated_graphs.py
 
 test-releases:

@@ -1,4 +1,4 @@
-"""Fused LayerNorm and RMSNorm templates for `torch.compile`.
+"""Fused normalization templates for `torch.compile`.
 
 `import torch` imports this package, so nothing here imports torch until it is asked for.
 """

@@ -14,12 +14,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from . import __version__, heuristics
-from .parsing import ITEMSIZES, parse_dtype, parse_op, parse_shape
+from .heuristics import Problem
+from .parsing import ITEMSIZES, ROW_OPS, parse_dtype, parse_op, parse_shape
 
 _EXAMPLES = """examples:
   inductor-xpu-norm doctor
   inductor-xpu-norm demo
   inductor-xpu-norm plan --device arc-b580 --op layer_norm --shape 128,197,384 --dtype bf16
+  inductor-xpu-norm plan --device arc-b580 --op group_norm --shape 2,320,64,64 --channels-last
   inductor-xpu-norm bench --json results.json --plot results.png
   inductor-xpu-norm bench "rms 4096x4096 bf16" --peers copy stock plugin
   inductor-xpu-norm bench --models vit_small_patch16_224 llama --check
@@ -42,7 +44,7 @@ def _count(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="inductor-xpu-norm",
-        description="Fused LayerNorm and RMSNorm kernels for torch.compile.",
+        description="Fused normalization kernels for torch.compile.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -59,8 +61,12 @@ def _parser() -> argparse.ArgumentParser:
     devices = ", ".join(heuristics.PROFILES)
     plan = command("plan", "Show the plans for a norm, with the reason for each choice. Needs no GPU.")
     plan.add_argument("--device", required=True, help=devices)
-    plan.add_argument("--op", default="layer_norm", help="layer_norm (default) or rms_norm")
-    plan.add_argument("--shape", required=True, nargs="+", help="of the input; the last size is normalized")
+    plan.add_argument(
+        "--op", default="layer_norm", help="layer_norm (default), rms_norm, group_norm, instance_norm or batch_norm"
+    )
+    plan.add_argument("--shape", required=True, nargs="+", help="of the input: ..., width; or N, C, H, W for an image")
+    plan.add_argument("--groups", type=_count, default=32, help="of a group_norm (default: 32)")
+    plan.add_argument("--channels-last", action="store_true", help="the layout of an image")
     plan.add_argument("--dtype", default="bf16", help="bf16 (default), fp16 or fp32")
     plan.add_argument("--json", action="store_true", help="print JSON")
 
@@ -95,13 +101,26 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _problems(op: str, shape: tuple[int, ...], itemsize: int, options: argparse.Namespace) -> dict[str, Problem]:
+    if op in ROW_OPS:
+        sizes = op, math.prod(shape[:-1]), shape[-1], itemsize
+        forward, backward = Problem.forward(*sizes), Problem.backward(*sizes)
+    else:
+        if len(shape) < (rank := 2 if op == "batch_norm" else 3):
+            raise ValueError(f"{op} needs a shape of at least {rank} dimensions, as in 2,320,64,64")
+        if op == "group_norm" and shape[1] % options.groups:
+            raise ValueError(f"{shape[1]} channels do not divide into {options.groups} groups; give --groups")
+        image = op, shape, itemsize, options.groups, options.channels_last
+        forward, backward = (Problem.of_image(*image, is_backward) for is_backward in (False, True))
+    if forward.width * forward.group_rows < _MIN_WIDTH:
+        raise ValueError(f"a norm narrower than {_MIN_WIDTH} has no plan: it is left to stock Inductor")
+    return {"forward": forward, "backward": backward}
+
+
 def _plan(options: argparse.Namespace) -> int:
     profile, op = heuristics.profile_named(options.device), parse_op(options.op)
     shape, dtype = parse_shape(" ".join(options.shape)), parse_dtype(options.dtype)
-    if shape[-1] < _MIN_WIDTH:
-        raise ValueError(f"a norm narrower than {_MIN_WIDTH} has no plan: it is left to stock Inductor")
-    sizes = op, math.prod(shape[:-1]), shape[-1], ITEMSIZES[dtype]
-    problems = {"forward": heuristics.Problem.forward(*sizes), "backward": heuristics.Problem.backward(*sizes)}
+    problems = _problems(op, shape, ITEMSIZES[dtype], options)
     plannings = {name: (profile, problem, heuristics.plan(profile, problem)) for name, problem in problems.items()}
     if options.json:
         request: dict[str, Any] = {"device": profile.name, "op": op, "shape": shape, "dtype": dtype}

@@ -14,7 +14,8 @@ _DTYPES = {
     "fp16": ("float16", "half", "f16"),
     "fp32": ("float32", "float", "f32"),
 }
-_OPS = {"layer_norm": ("ln",), "rms_norm": ("rms",)}
+ROW_OPS = {"layer_norm": ("ln",), "rms_norm": ("rms",)}
+_OPS = ROW_OPS | {"group_norm": ("gn",), "instance_norm": ("in",), "batch_norm": ("bn",)}
 
 
 def parse_name(text: str, choices: Mapping[str, tuple[str, ...]], what: str) -> str:

@@ -79,7 +79,7 @@ class Report:
             return f"{kernel.summary}\n[{', '.join(kernel.neighbours)}]"
 
         if not self.norms:
-            return "No LayerNorm or RMSNorm was found in the compiled graphs."
+            return "No norm was found in the compiled graphs."
         rows = [
             (
                 f"{norm.module}\n{os.path.basename(norm.source_line)}".strip(),

@@ -68,7 +68,11 @@ def test_input_as_people_type_it(capsys, spelled):
     [
         ([*PLAN, "--device", "b999"], "unknown device 'b999'; choose from max-1550, max-1100"),
         ([*PLAN, "--dtype", "int8"], "unknown dtype 'int8'; choose from bf16, fp16, fp32"),
-        ([*PLAN, "--op", "batch_norm"], "choose from layer_norm, rms_norm"),
+        ([*PLAN, "--op", "softmax"], "choose from layer_norm, rms_norm"),
+        ([*PLAN, "--op", "group_norm"], "197 channels do not divide into 32 groups"),
+        ([*PLAN, "--op", "GroupNorm", "--shape", "4,64"], "at least 3 dimensions"),
+        (["fit", "no-such-sweep.json"], "cannot read no-such-sweep.json"),
+        (["fit", __file__], "is not what this version's `bench --sweep --json` writes"),
         ([*PLAN, "--shape", "128,0"], "bad shape '128,0'"),
         ([*PLAN, "--shape", "1.5x64"], "bad shape"),
         ([*PLAN, "--shape", "999999999x999999999"], "more than 2^48 elements"),
@@ -99,6 +103,23 @@ def test_plan_describes_the_problem_that_compiling_does(op, function):
     assert [each.problem for each in outcome.kernels] == [
         make(op, 600, 384, 2) for make in (Problem.forward, Problem.backward)
     ]
+
+
+@pytest.mark.parametrize(
+    ("op", "norm"),
+    [
+        ("group_norm", torch.nn.GroupNorm(4, 40)),
+        ("instance_norm", torch.nn.InstanceNorm2d(40, affine=True)),
+        ("batch_norm", torch.nn.BatchNorm2d(40)),
+    ],
+)
+def test_so_it_does_for_images(capsys, op, norm):
+    _, outcome = generate(norm, torch.zeros(6, 40, 12, 20, requires_grad=True))
+    assert [each.problem for each in outcome.kernels] == [
+        Problem.of_image(op, (6, 40, 12, 20), 4, 4, False, is_backward) for is_backward in (False, True)
+    ]
+    plans = json.loads(output(capsys, *PLAN, "--op", op, "--shape", "1,128,1024,1024", "--channels-last"))
+    assert plans["forward"]["strategy"] == plans["backward"]["strategy"] == "split_rows"
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="this machine has a GPU")

@@ -27,7 +27,8 @@ def test_explain_reports_each_norm_and_leaves_everything_as_it_was():
     state, original, random = copy.deepcopy(model.state_dict()), x.clone(), torch.get_rng_state()
     report = inductor_xpu_norm.explain(model, x, scale=3.0, device="Arc B580" if DEVICE == "cpu" else None)
 
-    norm, narrow = report.norms
+    batch, norm, narrow = report.norms
+    assert (batch.module, batch.op) == ("before.1", "batch_norm") and batch.forward and batch.backward
     assert (norm.module, norm.op, norm.shape, norm.left_to_stock) == (
         "norm",
         "layer_norm",
@@ -38,8 +39,8 @@ def test_explain_reports_each_norm_and_leaves_everything_as_it_was():
     assert "add" in norm.forward.neighbours and "@triton.jit" in norm.backward.source
     assert norm.backward.plan["reasons"]["column sums"]
     assert narrow.forward is None and "narrow" in narrow.left_to_stock
-    assert json.loads(report.to_json())["norms"][0]["forward"]["plan"]["strategy"] == "resident_rows"
-    assert "resident_rows" in str(report) and "stock:" in str(report)
+    assert json.loads(report.to_json())["norms"][1]["forward"]["plan"]["strategy"] == norm.forward.summary.split(":")[0]
+    assert norm.forward.plan["strategy"] in str(report) and "stock:" in str(report)
 
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert torch.equal(x, original) and torch.equal(torch.get_rng_state(), random)

@@ -74,3 +74,23 @@ class Problem:
         plain = cls.forward(op, rows, width, itemsize)
         changes = {"live_values": 2, "column_values": 1, "column_sums": count, "row_values": row_values}
         return replace(plain, loads=(itemsize, itemsize), row_reductions=(count,), **changes)  # type: ignore[arg-type]
+
+    @classmethod
+    def of_image(
+        cls, op: str, shape: tuple[int, ...], itemsize: int, groups: int, channels_last: bool, is_backward: bool
+    ) -> Problem:
+        """A plain "group_norm", "instance_norm" or "batch_norm" with weight and bias. `shape` starts with N and C."""
+        samples, channels, positions = *shape[:2], math.prod(shape[2:])
+        rows, width = (channels, samples * positions) if op == "batch_norm" else (samples * channels, positions)
+        plain = (cls.backward if is_backward else cls.forward)("layer_norm", rows, width, itemsize)
+        is_transposed = channels_last or positions == 1
+        return replace(
+            plain,
+            column_values=0,
+            column_sums=0,
+            transposed_bytes=plain.element_bytes * is_transposed,
+            group_rows=channels // groups if op == "group_norm" else 1,
+            over_positions=True,
+            row_values=3 if op == "group_norm" and is_backward else 4,
+            alignment=math.gcd(16, channels if is_transposed else positions),
+        )

@@ -6,8 +6,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inductor_xpu_norm import heuristics
-from inductor_xpu_norm.heuristics import PROFILES, LaunchConfig, Problem, Walk, cost, plan, rules
-from inductor_xpu_norm.heuristics.registers import elements_per_lane, registers_needed
+from inductor_xpu_norm.heuristics import (
+    PROFILES,
+    STRATEGIES,
+    LaunchConfig,
+    Problem,
+    candidates,
+    plan,
+    planner,
+    reasons,
+    rules,
+)
+from inductor_xpu_norm.heuristics.lanes import elements_per_lane, layout
+from inductor_xpu_norm.heuristics.registers import fits, registers_needed, shared_bytes_needed
 
 MAX, B580, A770, H100 = (PROFILES[name] for name in ("max-1550", "arc-b580", "arc-a770", "h100"))
 PR_2282 = [(128 * 197, 384), (64 * 784, 256), (64 * 28 * 28, 256), (256 * 197, 256), (128 * 196, 384)]
@@ -40,20 +51,72 @@ def problems(draw):
     )
 
 
+@st.composite
+def images(draw):
+    groups, size = draw(st.sampled_from([1, 4, 32])), st.integers(2, 300)
+    shape = draw(st.integers(1, 64)), groups * draw(st.integers(1, 80)), draw(size), draw(size) + 2
+    op = draw(st.sampled_from(["group_norm", "instance_norm", "batch_norm"]))
+    problem = Problem.of_image(
+        op, shape, draw(st.sampled_from([2, 4])), groups, draw(st.booleans()), draw(st.booleans())
+    )
+    is_symbolic = draw(st.booleans())
+    return dataclasses.replace(problem, dynamic_rows=is_symbolic, dynamic_width=is_symbolic)
+
+
 @seeded
-@given(profiles, problems(), st.sampled_from([None, 1, 8]))
+@given(profiles, problems() | images(), st.sampled_from([None, 1, 8]))
 def test_every_problem_gets_a_plan_that_the_device_can_launch(profile, problem, length):
     chosen = plan(profile, problem, length)
     assert chosen.tiles * chosen.tile_width >= problem.width
     assert 1 <= len(chosen.configs) <= (length or profile.shortlist)
     assert chosen.warp_size in profile.warp_sizes
-    assert bool(chosen.sum_stages) == bool(problem.column_sums) == bool(chosen.sum_tile)
-    assert all(reason for _, reason in chosen.reasons)
+    assert bool(chosen.sum_stages) == bool(problem.column_sums) == bool(chosen.finishing)
     for config in chosen.configs:
         assert config.num_warps * chosen.warp_size <= profile.max_group_size
-        assert config.num_warps <= 32 or not chosen.registers.large_grf
+        assert fits(chosen.registers, config, registers_needed(profile, problem, chosen, config))
+        assert shared_bytes_needed(problem, chosen, config) < profile.shared_bytes
         assert elements_per_lane(chosen, config) >= 1, "lanes that repeat an element would race an in-place store"
-        assert config.rows == 1 or chosen.walk is not Walk.SPLIT
+        assert config.rows >= problem.group_rows or not chosen.strategy.holds_groups
+
+
+@settings(seeded, max_examples=30)
+@given(profiles, problems() | images())
+def test_a_reason_is_given_for_each_choice_and_no_rival_was_better(profile, problem):
+    given_reasons = reasons(profile, problem, plan(profile, problem))
+    assert all(given_reasons.values()) and " is -" not in str(given_reasons)
+
+
+def test_strategies_compete_on_cost():
+    problem = Problem.forward("rms_norm", 64, 16384, 2)
+    assert {each.strategy.name for each in candidates(H100, problem)} == {"resident", "looped", "split"}
+    slow_launches = dataclasses.replace(H100, costs=dataclasses.replace(H100.costs, launch=50))
+    slow_cores = dataclasses.replace(H100, costs=dataclasses.replace(H100.costs, launch=0.01, op=0.05))
+    assert plan(slow_launches, problem).strategy.name != "split" == plan(slow_cores, problem).strategy.name
+    assert "split is" in reasons(slow_launches, problem, plan(slow_launches, problem))["strategy"]
+
+
+def test_a_rule_that_decides_is_the_reason():
+    problem = backward(65536, 256)
+    free = dataclasses.replace(H100.costs, barrier=0, waiting_warp=0, shuffle=0, serial_shuffle=0, serial_op=1)
+    profile = dataclasses.replace(H100, costs=free, warps_per_engine=2)
+    assert "ruled out, since a narrow row must stay in one warp" in str(
+        reasons(profile, problem, plan(profile, problem))
+    )
+
+
+def test_a_wide_channels_first_norm_fills_the_device():
+    problem = dataclasses.replace(Problem.forward("rms_norm", 256, 16384, 2), transposed_bytes=4)
+    assert heuristics.described(H100, problem, plan(H100, problem))["programs"] >= 0.9 * H100.cores
+
+
+@pytest.mark.parametrize("width", [96, 768, 40000])
+@pytest.mark.parametrize("make", [Problem.forward, Problem.backward])
+def test_a_batch_invariant_plan_adds_in_the_same_order_for_any_rows(make, width):
+    plans = [
+        plan(B580, dataclasses.replace(make("rms_norm", rows, width, 2), batch_invariant=True))
+        for rows in (1, 300, 10**6)
+    ]
+    assert len({(each.strategy, each.tile_width, each.configs, each.warp_size, each.chunks) for each in plans}) == 1
 
 
 def test_the_work_group_size_bounds_the_warps():
@@ -61,7 +124,9 @@ def test_the_work_group_size_bounds_the_warps():
     small = dataclasses.replace(MAX, max_group_size=256)
     wide = plan(small, backward(4096, 16384))
     assert wide.configs[0].num_warps * wide.warp_size <= 256
-    assert plan(MAX, backward(4096, 16384)).walk is Walk.RESIDENT is not wide.walk
+    assert candidates(MAX, backward(4096, 16384), "resident") and not candidates(
+        small, backward(4096, 16384), "resident"
+    )
 
 
 @pytest.mark.parametrize(("width", "tiling"), [(384, (3, 128)), (1024, (1, 1024)), (1025, (9, 128)), (5120, (5, 1024))])
@@ -96,12 +161,12 @@ def test_wherever_upstream_picks_two_stages_so_do_we(profile, rows, width):
 
 @pytest.mark.parametrize("name", PROFILES)
 def test_the_shapes_of_pr_2282_get_two_stages(name):
-    assert {plan(PROFILES[name], backward(*shape)).strategy for shape in PR_2282} == {"two_stage"}
+    assert {plan(PROFILES[name], backward(*shape)).name for shape in PR_2282} == {"two_stage"}
 
 
 def test_the_strategy_flips_with_the_sub_slice_count_alone():
-    strategies = [plan(dataclasses.replace(MAX, cores=cores), backward(256, 768)).strategy for cores in (63, 64)]
-    assert strategies == ["two_stage", "one_stage"]
+    profiles = [dataclasses.replace(MAX, cores=cores) for cores in (15, 16)]
+    assert [plan(profile, backward(64, 768)).name for profile in profiles] == ["two_stage", "one_stage"]
 
 
 @pytest.mark.parametrize("change", [{"dynamic_rows": True}, {"sums_need_row_pass": True}, {"segments": 2}])
@@ -121,19 +186,21 @@ def test_warps_grow_with_the_live_tile():
 
 def test_the_large_register_file_is_asked_for_only_by_a_tile_that_needs_it():
     for problem in (Problem.forward("rms_norm", 65536, 128, 2), backward(65536, 128), backward(65536, 16384)):
-        chosen = plan(MAX, problem)
+        chosen = candidates(MAX, problem, "resident")[0]
         small = chosen.registers.per_lane // (1 + chosen.registers.large_grf)
         assert chosen.registers.large_grf == (registers_needed(MAX, problem, chosen, chosen.configs[0]) > small)
     assert not plan(MAX, Problem.forward("rms_norm", 65536, 128, 2)).registers.large_grf
-    assert plan(MAX, backward(65536, 16384)).registers.large_grf
+    assert chosen.registers.large_grf
 
 
 def test_the_model_charges_for_barriers():
     problem = backward(256, 512)
     base = dataclasses.replace(plan(H100, problem), tiles=1, tile_width=512, prefetch=False)
     within, across = LaunchConfig(1, 1), LaunchConfig(1, 16)
-    assert [cost.warp_spread(problem, base, each)[1] for each in (within, across)] == [1, 16]
-    assert cost.microseconds(H100, problem, base, within) < cost.microseconds(H100, problem, base, across)
+    assert [layout(problem, base, each).warps for each in (within, across)] == [1, 16]
+    assert [base.strategy.work(H100, problem, base, each)[0].barriers > 0 for each in (within, across)] == [False, True]
+    dearer = dataclasses.replace(H100, costs=dataclasses.replace(H100.costs, barrier=9))
+    assert planner.microseconds(H100, problem, base, across) < planner.microseconds(dearer, problem, base, across)
 
 
 @pytest.mark.parametrize("profile", [MAX, B580, A770], ids=lambda each: each.name)
@@ -147,7 +214,7 @@ def test_the_grid_is_bounded_by_the_device(profile):
 def test_a_narrow_row_stays_in_one_warp(name, width):
     problem = backward(65536, width)
     chosen = plan(PROFILES[name], problem)
-    assert cost.warp_spread(problem, chosen, chosen.configs[0])[1] == 1
+    assert layout(problem, chosen, chosen.configs[0]).warps == 1
 
 
 def test_mixed_element_sizes_share_a_vector():
@@ -156,10 +223,11 @@ def test_mixed_element_sizes_share_a_vector():
     assert [plan(MAX, backward(65536, width)).vector for width in (100, 1025)] == [4, 1]
 
 
-def test_few_rows_are_split_from_a_width_on():
-    assert plan(H100, Problem.forward("rms_norm", 66, 32768, 2)).walk is Walk.SPLIT
-    assert plan(H100, Problem.forward("rms_norm", 67, 32768, 2)).walk is Walk.RESIDENT
-    assert plan(H100, Problem.forward("rms_norm", 66, 32767, 2)).walk is Walk.RESIDENT
+@pytest.mark.parametrize(
+    ("rows", "width", "strategy"), [(4, 2**18, "split"), (4, 4096, "resident"), (9000, 32768, "resident")]
+)
+def test_few_enormous_rows_are_split(rows, width, strategy):
+    assert plan(H100, Problem.forward("rms_norm", rows, width, 2)).strategy is STRATEGIES[strategy]
 
 
 def xpu(**changes):

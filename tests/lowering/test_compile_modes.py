@@ -139,3 +139,19 @@ torch.testing.assert_close(torch._inductor.aoti_load_package("norm.pt2")(x), wan
 torch.testing.assert_close(torch.export.load("exported.pt2").module()(x), want)
 """
     python(code, cwd=tmp_path, TORCH_DEVICE_BACKEND_AUTOLOAD=0)
+
+
+@pytest.mark.skipif(not hasattr(torch._inductor.config, "batch_invariant"), reason="this torch has no such setting")
+@pytest.mark.parametrize("width", [200, 40000])
+def test_batch_invariant_gives_a_row_the_same_bits_in_any_batch(width):
+    x, w, gradient = randn(70, width), randn(width), randn(70, width, grad=False)
+
+    def first_row(rows):
+        torch._dynamo.reset()
+        some = x[:rows].detach().requires_grad_()
+        with torch._inductor.config.patch(batch_invariant=True):
+            y = torch.compile(layer_norm, backend=backend())(some, w)
+            return y[0], torch.autograd.grad(y, some, gradient[:rows])[0][0]
+
+    one, two, many = map(first_row, (1, 2, 70))
+    assert all(map(torch.equal, one + two, many + many)) and templated() >= 6

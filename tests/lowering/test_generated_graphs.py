@@ -1,6 +1,7 @@
 """Random graphs of one to four norms against float64. `make fuzz` runs many more than CI does."""
 
 import contextlib
+import math
 import os
 import re
 from traceback import format_exception
@@ -18,10 +19,24 @@ from torch._inductor.exc import InductorError
 from inductor_xpu_norm import config
 from inductor_xpu_norm.lowering.codegen import render
 from inductor_xpu_norm.lowering.fuse import cycles, groups
+from inductor_xpu_norm.lowering.trace import reductions, tracer
 
 # Steps go by name, so that the graph which Hypothesis prints for a failure can be pasted into `run`.
 NORMS = {f"rms_{name}": RMS[name] for name in ("llama", "gemma", "t5", "functional", "division", "weight_before_norm")}
 NORMS |= {f"layer_{name}": LAYER[name] for name in ("functional", "no_affine", "deberta", "cohere", "var")}
+NORMS |= {
+    "group": lambda x, w, b: F.group_norm(x.transpose(1, 2), math.gcd(w.numel(), 6), w, b).transpose(1, 2),
+    "instance": lambda x, w, b: F.instance_norm(x) * w,
+    "batch": lambda x, w, b: F.batch_norm(x.transpose(1, 2), None, None, w, b, True).transpose(1, 2),
+}
+# What the first input holds, from unit noise
+DATA = {
+    "noise": lambda x: x,
+    "outlier": lambda x: x.index_fill(-1, torch.randint(x.shape[-1], (1,), device=x.device), 100),
+    "first_outlier": lambda x: x.index_fill(-1, torch.zeros(1, dtype=torch.long, device=x.device), -300),
+    "offset": lambda x: x + 8,
+    "heavy_tails": lambda x: x**3,
+}
 
 
 def in_place(a, b, w):
@@ -61,7 +76,7 @@ NEIGHBOURS = {
     "square_transpose": square_transpose,
 }
 _GRAPHS, _BATCH = (2000, 100) if DEVICE == "cpu" else (320, 20)
-SHAPES = [(2, 3, 8), (1, 1, 40), (3, 5, 17), (2, 12, 24), (2, 33, 48), (4, 8, 32), (1, 37, 130), (3, 3, 9)]
+SHAPES = [(2, 3, 8), (1, 1, 40), (1, 9, 12), (3, 5, 17), (2, 12, 24), (2, 33, 48), (4, 8, 32), (1, 37, 130), (3, 3, 9)]
 
 
 def steps(functions):
@@ -77,6 +92,7 @@ graphs = st.fixed_dictionaries(
         "shape": st.sampled_from(SHAPES),
         "dtype": st.sampled_from([torch.float32, torch.float32, torch.bfloat16, torch.float16]),
         "strategy": st.sampled_from([None, None, *STRATEGIES]),
+        "data": st.sampled_from([*DATA]),
         "frozen": st.sampled_from([(), (), (1,), (2,), (2, 3), (0, 1, 2, 3)]),
         "dynamic": st.sampled_from([False, False, False, True]),
     }
@@ -85,6 +101,9 @@ graphs = st.fixed_dictionaries(
 
 def run(graph):
     program = [step for before, norm in graph["blocks"] for step in (*before, norm)] + graph["after"]
+
+    if graph["shape"][:2] == (1, 1):  # one sample of one position has no batch
+        program = [("layer_functional", *step[1:]) if step[0] == "batch" else step for step in program]
 
     def function(x, r, *parameters):
         values, outputs = [r, x], []
@@ -99,6 +118,7 @@ def run(graph):
     torch.manual_seed(0)
     shapes = [graph["shape"]] * 2 + [graph["shape"][-1:]] * 2
     inputs = [randn(*shape, dtype=graph["dtype"], grad=i not in graph["frozen"]) for i, shape in enumerate(shapes)]
+    inputs[0].data = DATA[graph["data"]](inputs[0].data)
     strategy = graph["strategy"] if not graph["dynamic"] else None
     with forced(strategy, 32 if graph["shape"][-1] < 128 else 64) if strategy else contextlib.nullcontext():
         return check(function, *inputs, templated=False, slack=6, scale=1, dynamic=graph["dynamic"], profile="max-1550")
@@ -154,6 +174,7 @@ def graph_of(*program, shape=(4, 8, 32), strategy=None):
         "shape": shape,
         "dtype": torch.float32,
         "strategy": strategy,
+        "data": "noise",
         "frozen": (),
         "dynamic": False,
     }
@@ -172,6 +193,16 @@ def render_without_masks(*arguments, stock=render._body, **context):
 
 
 FAULTS = {
+    "lost_group": (
+        mock.patch.object(
+            tracer._Tracer, "_sum_of_group", lambda self, code: self._define(f"1 * {code}", torch.float32)
+        ),
+        graph_of(("group", 1, 1), ("add", 1, 2)),
+    ),
+    "lost_term": (
+        mock.patch.object(reductions.Reduction, "_fold", lambda self, into, value: f"{into} = {value}"),
+        graph_of(("rms_llama", 1, 1), ("add", 1, 2), shape=(1, 37, 130), strategy="split"),
+    ),
     "wrong_element": (
         mock.patch.object(groups.RowGroup, "_is_hazard_free", lambda *_: True),
         graph_of(("layer_functional", 1, 1), ("square_transpose", 1, 1)),

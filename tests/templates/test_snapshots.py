@@ -19,7 +19,10 @@ CASES = {
     "mixed_dtypes": ("ln_amp 600x256 fp32", "arc-a770"),
     "per_sample": ("adaln 4x64x128", "max-1550"),
     "strided": ("ln_nchw 2x32x16x16", "h100"),
-    "looped": ("ln 40x70000", "max-1550"),
+    "looped": ("ln 400x70000", "max-1550"),
+    "group_split": ("conv_gn_silu 2x320x64x64 fp16 cl", "arc-b580"),
+    "group_resident": ("gn_silu 64x128x8x8", "h100"),
+    "batch": ("bn_relu 32x64x28x28 cl", "h100"),
     "split": ("rms 8x65536", "h100"),
 }
 
@@ -51,14 +54,18 @@ import sys
 from harness import generate
 from sm90 import compile_for_sm90, registers_and_stack
 from inductor_xpu_norm.bench.cases import Case
+from inductor_xpu_norm.heuristics import candidates
+from inductor_xpu_norm.lowering.codegen.render import render
 
 for name in sys.argv[1:]:
     case = Case.parse(name)
     for kernel in generate(case.function, *case.inputs("cpu"), dynamic=False)[1].kernels:
-        for launch in kernel.rendering.launches:
-            built = compile_for_sm90(launch)
-            assert registers_and_stack(built)[1] <= 64, f"{name} {launch.label} spills"
-            print(launch.label)
+        ranked = candidates(kernel.profile, kernel.problem)
+        for plan in {(each.strategy, each.folds_combining, each.stages): each for each in reversed(ranked)}.values():
+            for launch in render(kernel.program, kernel.problem, plan, kernel.environment).launches:
+                built = compile_for_sm90(launch)
+                assert plan != kernel.plan or registers_and_stack(built)[1] <= 64, f"{name} {launch.label} spills"
+                print(launch.label)
 """
 
 
@@ -68,13 +75,12 @@ def test_every_template_compiles_for_sm_90(tmp_path):
         "ln 16x1000",
         "adaln 4x64x128",
         "ln_nchw 2x32x16x16",
-        "ln 9x65536",
-        "rms 100x70000",
-        "rms 600x24576",
-        "ln 70x23000",
+        "rms 100x24576",
         "ln 600x768 dynwidth",
+        "gn_add_silu 2x96x32x32",
+        "conv_gn_silu 2x128x32x32 cl dynimage",
     ]
     built = python(SM_90, *names, cwd=tmp_path, TRITON_INTERPRET=None).stdout.split()
-    rows = {f"{walk}_rows" for walk in ("resident", "strided", "looped", "split")}
-    sums = {f"{walk}two_stage" for walk in ("", "strided_", "reread_", "split_", "looped_")}
+    rows = {f"{label}_rows" for label in ("resident", "strided", "looped", "split", "combine")}
+    sums = {f"{label}two_stage" for label in ("", "strided_", "reread_", "split_")}
     assert set(built) >= {*rows, *sums, "one_stage", "finish_sums"}

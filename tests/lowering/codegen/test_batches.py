@@ -39,10 +39,14 @@ def test_unequal_shares_use_one_kernel(monkeypatch):
 
 
 def test_norms_of_different_kinds_are_finished_apart():
-    def function(x, m, first, second, bias, third):
-        return layer_norm(llama(layer_norm(x, first, bias) @ m, second) @ m, third)
+    def function(x, m, *weights):
+        for first, second, bias in zip(weights[::3], weights[1::3], weights[2::3], strict=True):
+            x = x + F.gelu(llama(F.gelu(layer_norm(x, first, bias) @ m), second) @ m)
+        return x
 
-    check(function, *operands(4), slack=4)
+    check(function, *operands(12), slack=8)
+    names = finishing_launches(function, *operands(12))
+    assert 2 <= len(set(names)) <= len(names) < 8
 
 
 def test_a_sum_that_another_kernel_reads_is_finished_at_once():
