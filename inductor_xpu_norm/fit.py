@@ -97,7 +97,7 @@ def fit(sweeps: Sequence[Swept]) -> Costs:
         return terms.mean() + _PRIOR * logs @ logs
 
     # Exponents must not overflow. The latency stays near a real one, since other devices lean on it more.
-    bounds = [(-0.7, 1.2) if name.endswith(("overlap", "latency")) else (-6, 2.5) for name in _NAMES]
+    bounds = [(-0.7, 1.2) if name.endswith(("overlap", "latency")) else (-6, 3.5) for name in _NAMES]
     bounds[_NAMES.index("least_overlap")] = (-0.2, 1)
     found = minimize(objective, np.zeros(len(start)), method="L-BFGS-B", bounds=bounds, options={"maxfun": 12000})
     return Costs(*(float(f"{value:.3g}") for value in start * np.exp(found.x)))

@@ -26,12 +26,14 @@ class Work(NamedTuple):
     trips: float = 0  # to memory
     prefetches: float = 0  # 1 if those overlap the rest
     serial_ops: float = 0
+    serial_row_ops: float = 0
     serial_costly_ops: float = 0
     serial_shuffles: float = 0
     barriers: float = 0
     waiting_warps: float = 0  # at all of those barriers
     # Instructions of whole warps, on the busiest core
     ops: float = 0
+    row_ops: float = 0  # on the values of a row, which each of its lanes repeats
     costly_ops: float = 0
     messages: float = 0
     shuffles: float = 0
@@ -71,11 +73,13 @@ class Costs:
     cache_share: float = 0.5  # the part of the cache that keeps data for a second read
     memory_latency: float = 0.76
     serial_op: float = 0.00091
+    serial_row_op: float = 0.01
     serial_costly_op: float = 0.005
     serial_shuffle: float = 0.01
     barrier: float = 0.1
     waiting_warp: float = 0.01
     op: float = 1e-04
+    row_op: float = 0.002
     costly_op: float = 0.001
     message: float = 0.0003
     shuffle: float = 0.00096
@@ -124,6 +128,7 @@ def microseconds(costs: Costs, work: Work) -> float:
     )
     working = (
         work.serial_ops * costs.serial_op
+        + work.serial_row_ops * costs.serial_row_op
         + work.serial_costly_ops * costs.serial_costly_op
         + work.serial_shuffles * costs.serial_shuffle
         + work.barriers * costs.barrier
@@ -132,6 +137,7 @@ def microseconds(costs: Costs, work: Work) -> float:
     latency = _blend(1 + work.prefetches * costs.prefetch_overlap, work.trips * costs.memory_latency, working)
     issue = (
         work.ops * costs.op
+        + work.row_ops * costs.row_op
         + work.costly_ops * costs.costly_op
         + work.messages * costs.message
         + work.shuffles * costs.shuffle

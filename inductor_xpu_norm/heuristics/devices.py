@@ -80,7 +80,7 @@ _H100 = DeviceProfile(
     shortlist=1,
     waves=None,
     copies_asynchronously=True,
-    compiler=Compiler(),
+    compiler=Compiler(partial_pointers=8),
 )
 
 PROFILES = {

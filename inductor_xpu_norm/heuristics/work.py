@@ -13,7 +13,6 @@ from .problems import Problem
 from .registers import programs_per_core, registers_needed
 
 _HIDING_MICROSECONDS = 1.5  # bytes in flight for this long hide the latency twice over
-_OPS_FOR_A_ROW = 12  # the arithmetic on a row's results, which every lane of the row repeats
 
 
 class Traffic(NamedTuple):
@@ -48,9 +47,13 @@ def streaming(
 
     # One block, for one warp
     arithmetic = 3 * problem.live_values + problem.column_sums * steps.has_sums + 2 * crossing / problem.phases
-    ops = elements * (steps.tensors + arithmetic) + lanes.rows * _OPS_FOR_A_ROW * len(steps.crossings)
+    ops = elements * (steps.tensors + arithmetic)
+    # A loop ends by pooling its accumulators, which is about as much work for each as a row's results are.
+    row_ops = (lanes.rows + in_tile / 4 * plan.strategy.streams) * crossing + lanes.rows * problem.row_values / 4
     costly = elements * problem.costly_ops
     messages = steps.tiles * steps.tensors * math.ceil(in_tile / lanes.vector) + steps.prologue_messages
+    if problem.over_positions and plan.strategy.holds_groups:  # each lane gathers its rows' weights and statistics
+        messages += lanes.rows * problem.row_values
     depth = math.log2(lanes.lanes * lanes.warps)
     shuffles = lanes.rows * crossing * depth + elements * problem.is_transposing
     barriers = len(steps.crossings) * (lanes.warps > 1) + steps.tiles * problem.is_transposing
@@ -68,6 +71,8 @@ def streaming(
     used = problem.width / (plan.tiles * plan.tile_width) * _filled_slots(problem, plan)
     needed = registers_needed(profile, problem, plan, config) / plan.registers.per_lane if steps.has_sums else 0
     overlaps = plan.overlaps and each * steps.trips > 1
+    # A load cannot pass a store, so each tile waits for its own late weights, unless they are in the first-level cache.
+    weight_trips = (not plan.hoist and not plan.strategy.streams) * bool(problem.column_values) * steps.tiles / 2
     keeps_weights = plan.hoist and each > 1
     return Work(
         memory=traffic.fresh / rate,
@@ -76,14 +81,16 @@ def streaming(
         partials=traffic.partials / rate,
         runs=runs,
         lone_runs=runs * plan.strategy.streams,
-        trips=in_turn * (steps.trips + bool(steps.prologue_messages)),
+        trips=in_turn * (steps.trips + bool(steps.prologue_messages)) + weight_trips,
         prefetches=overlaps,
         serial_ops=in_turn * ops,
+        serial_row_ops=in_turn * row_ops,
         serial_costly_ops=in_turn * costly,
         serial_shuffles=in_turn * len(steps.crossings) * depth,
         barriers=in_turn * barriers,
         waiting_warps=in_turn * barriers * contending,
         ops=issued * ops,
+        row_ops=issued * row_ops,
         costly_ops=issued * costly,
         messages=issued * messages,
         shuffles=issued * shuffles,
@@ -102,7 +109,7 @@ def streaming(
         strides=loops,
         narrow_loads=math.log2(problem.vector / lanes.vector),
         low_occupancy=max(0, math.log2(16 / (programs_per_core(plan.registers, config) * config.num_warps))),
-        near_spill=max(0, needed - 0.85) / 0.15 * (1 if plan.hoist else 2),
+        near_spill=max(0, needed - 0.85) / 0.15,
         rolled=plan.strategy.streams and plan.unroll == 1 and plan.stages == 1,
         one_wave=plan.strategy.streams / max(1, waves),
         keeps_stores=bool(traffic.repeated) and not plan.evicts_stores and problem.bytes > profile.cache_bytes / 2,

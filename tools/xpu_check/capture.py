@@ -32,7 +32,7 @@ def kernel_of(autotuner: Any, config: Any) -> intel.Kernel:
     definitions = {name: code for code, name in re.findall(r"^(def (\w+)\(.*\n(?: +.*\n|\n)*)", module, re.MULTILINE)}
     body = definitions[function.__name__]
     helpers = [
-        code for name, code in definitions.items() if name != function.__name__ and re.search(rf"\b{name}\(", body)
+        code for name, code in definitions.items() if name != function.__name__ and re.search(rf"\b{name}\b", body)
     ]
     options = meta.get("backend_options", {})
     return intel.Kernel(

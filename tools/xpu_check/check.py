@@ -105,6 +105,8 @@ def _faults(
         and direction == "backward"
         and built.loop_barriers > (4 if width > 256 else 0),
     }
+    if "xpu_norm" not in kernel.name:  # what stock generates beside us
+        return []
     return [f"{case.name} on {profile.architecture}: {kernel.name} {fault}" for fault, found in checks.items() if found]
 
 

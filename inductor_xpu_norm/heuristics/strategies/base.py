@@ -21,6 +21,11 @@ from . import column_sums
 _MANY = 2**20  # steps; each launch cuts the grid down to those that there are
 
 
+def _has_few_groups(problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
+    """Summing over groups takes a tile with a column for each. It should be no wider than the data."""
+    return config.rows // next_power_of_2(problem.group_rows) <= max(4, draft.tile_width)
+
+
 class Strategy(abc.ABC):
     """A way to get through the rows."""
 
@@ -96,6 +101,7 @@ class Strategy(abc.ABC):
             if (
                 least_rows <= config.rows
                 and (config.rows <= most_rows or (warps == 1 and in_tile <= problem.vector))
+                and (problem.group_rows == 1 or not self.holds_groups or _has_few_groups(problem, draft, config))
                 and self.allows(problem, draft, config)
                 and shared_bytes_needed(problem, draft, config) < profile.shared_bytes
             ):

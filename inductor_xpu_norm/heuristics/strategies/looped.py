@@ -45,12 +45,13 @@ class Looped(Strategy):
         if not (is_small or (lanes >= 128 and min(4, problem.vector * 2) <= in_tile <= 32)):
             return False
         if draft.strided:
-            is_tall_enough = config.rows >= min(32, problem.rows / 2) or self.holds_groups
-            return (
-                is_tall_enough
-                and config.rows <= max(128, problem.group_rows * 2)
-                and lanes <= 256 << 2 * self.holds_groups
-            )
+            # With a row for each lane, Triton passes each value of the rows through shared memory on its own.
+            tallest = min(lanes // 2, max(128, problem.group_rows * 2))
+            if draft.tile_width < min(32, problem.width / 8):  # the work on its rows would outweigh a narrower tile
+                return False
+            if self.holds_groups:
+                return config.rows <= max(tallest, next_power_of_2(problem.group_rows))
+            return min(32, problem.rows / 2) <= config.rows <= tallest and lanes <= 256
         # Contiguous rows are better off with a longer tile than with company.
         is_fewest = config.rows == (next_power_of_2(problem.group_rows) if self.holds_groups else 1)
         return is_fewest or (draft.tile_width >= min(512, problem.width / 3) and problem.width <= 8192)
@@ -63,7 +64,9 @@ class Looped(Strategy):
         ways: list[dict[str, Any]] = [{}, {"prefetch": True}]
         if elements_per_lane(draft, draft.configs[0]) <= problem.vector * 2:
             ways += [{"unroll": 4}, {"unroll": 2, "prefetch": True}, {"unroll": 4, "prefetch": True}]
-        if profile.copies_asynchronously and problem.vector == problem.widest_vector:
+        is_aligned = problem.vector == problem.widest_vector and (draft.strided or not problem.dynamic_width)
+        has_conflicts = problem.is_transposing and draft.tile_width > 64  # in the banks of shared memory
+        if profile.copies_asynchronously and is_aligned and self.launches_each_pass and not has_conflicts:
             ways += [{"stages": 3}]
         plans = [replace(draft, **way) for way in ways]
         return [each for each in plans if each is plans[0] or draft.tiles > each.unroll * (1 + each.overlaps) // 2 + 1]
@@ -71,9 +74,8 @@ class Looped(Strategy):
     def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
         waiting = (plan.unroll * (1 + plan.prefetch) - 1) * sum(problem.loads) / 4
         kept = max(*problem.row_reductions, problem.column_sums) + problem.column_values + waiting
-        return Footprint(
-            profile.compiler.streamed, kept, 0.5
-        )  # a pass needs its accumulators or all of a row's values, seldom both
+        in_flight = 1 if problem.column_sums else profile.compiler.streamed
+        return Footprint(in_flight, kept, 0.5)  # a pass needs its accumulators or all of a row's values, seldom both
 
     def work(self, profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> list[Work]:
         blocks, trips = self.row_blocks(problem, config), plan.steps * problem.passes

@@ -12,7 +12,7 @@ from ..devices import DeviceProfile
 from ..lanes import elements_per_lane
 from ..plans import FinishConfig, LaunchConfig, Plan, next_power_of_2
 from ..problems import Problem
-from ..registers import Footprint, programs_per_core
+from ..registers import Footprint, fits, programs_per_core, register_modes
 from ..schedules import Extent, Kernel, Schedule
 from ..work import Steps, Traffic, streaming
 from . import column_sums
@@ -97,9 +97,17 @@ class OneStage(Resident):
         (rows,), summing = super().work(profile, problem, plan, config), plan.finishing_of(False)
         trips, programs = math.ceil(problem.rows / summing.rows), summing.blocks(problem.width)
         slots = profile.cores * programs_per_core(plan.registers, config)
-        trips = max(rows.trips, trips * math.ceil(programs / slots))
-        repeated = rows.memory * sum(problem.loads) / max(1, problem.element_bytes)
-        return [rows._replace(trips=trips, repeated=repeated, programs=rows.programs + programs / profile.cores)]
+        is_crowded = programs + (plan.programs or 0) > slots
+        summed = trips * summing.rows * summing.columns / (config.num_warps * plan.warp_size)
+        return [
+            rows._replace(
+                trips=max(rows.trips, trips) + is_crowded,
+                repeated=rows.memory * sum(problem.loads) / max(1, problem.element_bytes),
+                serial_ops=max(rows.serial_ops, summed * 10 * (1 + problem.column_sums)),
+                waiting_warps=rows.waiting_warps + config.num_warps * problem.column_sums,
+                programs=rows.programs + programs / profile.cores,
+            )
+        ]
 
     def schedule(self, problem: Problem, plan: Plan, extent: Extent) -> Schedule:
         programs = (plan.programs or 0) + plan.finishing_of(False).blocks(problem.width)
@@ -126,3 +134,9 @@ class Reread(Resident):
 
     def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
         return Footprint(1, plan.tiles * problem.column_sums + sum(problem.loads) / 4)
+
+    def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
+        # Compilers pull the loads of later tiles forward, far enough to spill with anything but the most registers.
+        roomiest = register_modes(profile, draft.warp_size)[-1]
+        if fits(roomiest, draft.configs[0], 0):
+            yield from super().grids(profile, problem, replace(draft, registers=roomiest))

@@ -74,7 +74,11 @@ class Split(Looped):
             # No fewer columns than the lanes can share, or Triton may have every lane load every partial.
             yield FinishConfig(rows, warps, max(columns, warps * draft.warp_size // rows)), False
         rows, lanes = slots if config.rows == 1 else config.rows, config.num_warps * draft.warp_size
-        holds_groups = config.rows == 1 or config.rows % problem.group_rows == 0
+        holds_groups = 1 in (config.rows, problem.group_rows) or (
+            config.rows in (slots * each for each in (1, 2, 4, 8)) and slots == problem.group_rows
+        )
+        if draft.strided and draft.stages > 1:
+            return  # staged loads would take on the layout of the partials
         if holds_groups and rows * columns <= lanes * per_lane and not problem.ends_in_reduction:
             yield FinishConfig(rows, config.num_warps, max(columns, lanes // rows)), True
 
