@@ -24,6 +24,7 @@ _EXAMPLES = """examples:
   inductor-xpu-norm plan --device arc-b580 --op group_norm --shape 2,320,64,64 --channels-last
   inductor-xpu-norm bench --json results.json --plot results.png
   inductor-xpu-norm bench "rms 4096x4096 bf16" --peers copy stock plugin
+  inductor-xpu-norm bench --random 100 --seed 1
   inductor-xpu-norm bench --models vit_small_patch16_224 llama --check
   inductor-xpu-norm fit sweep.json --json costs.json
 """
@@ -79,13 +80,17 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "cases",
         nargs="*",
-        help="cases, or groups: plain, hard, tiny, neighbours, symbolic, images, symbolic-images, untuned, "
-        "untuned-hard, untuned-images, sweep",
+        help="cases, or groups: plain, hard, tiny, decoding, neighbours, generators, quantized, symbolic, images, "
+        "symbolic-images, untuned, untuned-hard, untuned-images, sweep",
     )
     bench.add_argument("--peers", nargs="+", help="of copy, eager, liger, stock, max-autotune, plugin (default: all)")
     suite = bench.add_mutually_exclusive_group()
-    suite.add_argument("--models", nargs="*", help="time model steps: timm names, text models, yardstick or untuned")
+    suite.add_argument(
+        "--models", nargs="*", help="time model steps: timm names, text models, yardstick, untuned, images"
+    )
     suite.add_argument("--sweep", action="store_true", help="time each plan beside its other candidates")
+    bench.add_argument("--random", type=_count, metavar="N", help="draw cases, and list the worst")
+    bench.add_argument("--seed", type=int, default=0, help="for --random")
     bench.add_argument("--candidates", type=_count, default=20, help="for --sweep: how many for each kernel")
     modes = ("training", "inference")
     bench.add_argument("--modes", nargs="+", type=str.lower, choices=modes, default=modes, help="for --models")

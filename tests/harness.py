@@ -162,7 +162,7 @@ def forced(name, tile_width=32, programs=3, rows=None, chunks=2, folds=None, pre
         strategy, slots = heuristics.STRATEGIES[stand_ins.get(name, name)], next_power_of_2(problem.group_rows)
         step = max(rows or (1 if name == "split" else 4), slots * strategy.holds_groups)
         draft = dataclasses.replace(
-            strategy.draft(problem, tile_width, 32),
+            strategy.draft(problem, max(tile_width, problem.block), 32),
             configs=(heuristics.LaunchConfig(step, 1),),
             programs=programs,
             registers=heuristics.RegisterMode(255, 8),

@@ -48,6 +48,12 @@ def with_var(x, w, b):
     return (x - x.mean(-1, keepdim=True)) * torch.rsqrt(x.var(-1, keepdim=True, unbiased=False) + EPS) * w
 
 
+def mean_of_squares(x, w, b):
+    h = x.float()
+    mean = h.mean(-1, keepdim=True)
+    return ((h - mean) * torch.rsqrt(((h * h).mean(-1, keepdim=True) - mean**2).clamp(min=0) + EPS)).to(x.dtype) * w
+
+
 def channels_first(x, w, b):
     h = x.transpose(1, 2).contiguous()
     variance, mean = torch.var_mean(h, dim=1, unbiased=False, keepdim=True)
@@ -74,6 +80,7 @@ RMS = {
     "sum_and_unsqueeze": lambda x, w, b: x * (x.pow(2).sum(-1) / x.shape[-1] + EPS).rsqrt().unsqueeze(-1),
     "gate_after": lambda x, w, b: (llama(x, w) * F.silu(x.flip(0).float())).to(x.dtype),
     "gate_before_in_groups": grouped,
+    "eps_outside_the_root": lambda x, w, b: w * x / (x.norm(dim=-1, keepdim=True) * x.shape[-1] ** -0.5 + EPS),
     "l2": lambda x, w, b: F.normalize(x, dim=-1) * x.shape[-1] ** 0.5 * w + b,
     "channels_first": rms_channels_first,
     "weight_before_norm": lambda x, w, b: (lambda h: h * rstd(h))(x * (1 + w)).to(x.dtype),
@@ -90,12 +97,14 @@ LAYER = {
     "cohere": cohere,
     "deberta": deberta,
     "var": with_var,
+    "mean_of_squares": mean_of_squares,
+    "unbiased": lambda x, w, b: w * x * torch.rsqrt(x.var(-1, keepdim=True) + EPS),
+    "eps_outside_the_root": lambda x, w, b: w * (x - x.mean(-1, keepdim=True)) / (x.std(-1, keepdim=True) + EPS) + b,
     "channels_first": channels_first,
 }
 LOOK_ALIKES = {
     "weight_norm": lambda x, w, b: torch._weight_norm(x, w[:3, None, None]),
     "statistic_alone": lambda x, w, b: rstd(x),
-    "unbiased": lambda x, w, b: w * x * torch.rsqrt(x.var(-1, keepdim=True) + EPS),
     "across_the_batch": lambda x, w, b: x * rstd(x, 0),
     "another_tensors_statistic": lambda x, w, b: x.sin() * rstd(x.cos()),
     "global_response": lambda x, w, b: x * (x.norm(dim=1, keepdim=True) / x.norm(dim=1, keepdim=True).mean(-1, True)),

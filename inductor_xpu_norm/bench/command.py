@@ -9,17 +9,22 @@ from typing import Any
 
 from ..parsing import parse_name
 from ..printing import print_table
-from . import cases, models, operators, suites, tables, timing, workers
+from . import cases, draw, models, operators, suites, tables, timing, workers
 
 
 def run(options: argparse.Namespace) -> int:
     # Everything that can be refused is refused before anything compiles.
     if options.models is not None:
+        if options.random:
+            raise ValueError("--random draws operator cases; leave out --models")
         names = models.select(options.models)
     else:
-        chosen = cases.select(options.cases or (["sweep"] if options.sweep else []))
+        drawn = draw.draw(options.random or 0, options.seed)
+        words = options.cases or ([] if drawn else ["sweep"] if options.sweep else cases.DEFAULT_GROUPS)
+        chosen = cases.select(words) + drawn
         choices = dict.fromkeys(operators.available_peers(), ())
-        peers = list(dict.fromkeys(parse_name(each, choices, "peer") for each in options.peers or choices))
+        usual = ("copy", "stock", "plugin") if drawn else choices
+        peers = list(dict.fromkeys(parse_name(each, choices, "peer") for each in options.peers or usual))
     if options.plot and (options.sweep or options.models is not None):
         raise ValueError("--plot draws operator cases; leave out --models and --sweep")
     if options.plot and importlib.util.find_spec("matplotlib") is None:

@@ -19,7 +19,8 @@ from .cases import Case
 from .workers import Result, Worker
 
 PEERS = ("copy", "eager", "liger", "stock", "max-autotune", "plugin")
-_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # on the relative L2 error
+# On the relative L2 error
+_TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2, torch.float8_e4m3fn: 6e-2}
 
 
 def available_peers() -> list[str]:
@@ -78,19 +79,23 @@ class OperatorJob:
     def _check(self, function: Callable[..., Any], device: torch.device) -> float:
         inputs = self.case.inputs(device)
         results = outputs(function, inputs)
-        gradients = [torch.randn_like(result) for result in results]
-        results += torch.autograd.grad(results, inputs, gradients)
-        exact_inputs = [each.detach().float().requires_grad_() for each in inputs]
+        exact_inputs = [each.detach().float().requires_grad_(self.case.trains) for each in inputs]
         exact = outputs(self.case.function, exact_inputs)
-        exact += torch.autograd.grad(exact, exact_inputs, [each.float() for each in gradients])
-        error = torch.stack([(got - want).norm() / want.norm() for got, want in zip(results, exact, strict=True)]).max()
-        if not error <= max(_TOLERANCES[each.dtype] for each in inputs):
+        if self.case.trains:
+            gradients = [torch.randn_like(result) for result in results]
+            results += torch.autograd.grad(results, inputs, gradients)
+            exact += torch.autograd.grad(exact, exact_inputs, [each.float() for each in gradients])
+        pairs = ((got.float(), want.float()) for got, want in zip(results, exact, strict=True))
+        error = torch.stack([(got - want).norm() / want.norm() for got, want in pairs]).max()
+        if not error <= max(_TOLERANCES[each.dtype] for each in (*inputs, *results)):
             raise AssertionError(f"mismatch: relative error {error:.1e} against eager in fp32")
         return error.item()
 
     def _time(self, function: Callable[..., Any], device: torch.device) -> Result:
         sets = [self.case.inputs(device) for _ in range(timing.input_sets(self.case.floor_bytes[0]))]
-        gradients = [[torch.randn_like(each) for each in outputs(function, inputs)] for inputs in sets]
+        gradients = [
+            [torch.randn_like(each) for each in outputs(function, inputs)] for inputs in sets if self.case.trains
+        ]
         held: list[Any] = [None, None]
 
         def forward() -> None:
@@ -99,17 +104,22 @@ class OperatorJob:
         def backward() -> None:
             held[1] = [torch.autograd.grad(*each) for each in zip(held[0], sets, gradients, strict=True)]
 
-        forward()
-        backward()
+        passes = [forward, backward][: len(self._keys)]
+        for each in passes:
+            each()
         held[:] = None, None
-        times = timing.microseconds([forward, backward], device, self.method)
-        return {"forward_us": times[0] / len(sets), "backward_us": times[1] / len(sets)}
+        times = timing.microseconds(passes, device, self.method)
+        return {key: time / len(sets) for key, time in zip(self._keys, times, strict=True)}
+
+    @property
+    def _keys(self) -> list[str]:
+        return [f"{direction}_us" for direction in self.case.directions]
 
     def _time_copy(self, device: torch.device) -> Result:
         """An elementwise kernel that reads half of the case's bytes and writes the other half."""
         count = timing.input_sets(self.case.floor_bytes[0])
         result = {}
-        for key, size in zip(("forward_us", "backward_us"), self.case.floor_bytes, strict=True):
+        for key, size in zip(self._keys, self.case.floor_bytes, strict=False):
             pairs = [[torch.randn(max(1, size // 8), device=device) for _ in range(2)] for _ in range(count)]
             negate = functools.partial(_negate_all, pairs)
             result[key] = timing.microseconds([negate], device, self.method)[0] / count

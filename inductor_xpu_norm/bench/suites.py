@@ -19,7 +19,6 @@ from .sweep import SweepJob
 from .workers import run_jobs
 
 Report = dict[str, Any]
-DIRECTIONS = ("forward", "backward")
 
 
 def _report(suite: str, rows: list[dict[str, Any]], **method: Any) -> Report:
@@ -70,7 +69,7 @@ def model_steps(names: Sequence[str], modes: Sequence[str], workers: int) -> Rep
 
 
 def sweep(cases: Sequence[Case], method: str, workers: int, candidates: int) -> Report:
-    passes = [(case, direction) for case in cases for direction in DIRECTIONS]
+    passes = [(case, direction) for case in cases for direction in case.directions]
     results = run_jobs(
         [SweepJob(case, direction == "backward", method, candidates) for case, direction in passes], workers
     )

@@ -70,7 +70,7 @@ class SweepJob:
         wanted, times = None, []
         for plan, launch in built.items():
             for tensor in written:
-                tensor.zero_()
+                tensor.view(torch.uint8).zero_()
             launch(sets[0])
             wanted = wanted or [tensor.float().clone() for tensor in written]
             for got, want in zip(written, wanted, strict=True):

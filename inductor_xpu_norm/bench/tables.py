@@ -14,14 +14,17 @@ Row = dict[str, Any]
 _KEYS = ("forward_us", "backward_us")
 # Efficiency is copy time over our time. These are the project's targets on an H100, forward and backward.
 _EFFICIENCY_TARGETS = {
-    "plain": (0.96, 0.86),
-    "hard": (0.88, 0.78),
-    "untuned": (0.91, 0.81),
+    "plain": (0.97, 0.92),
+    "hard": (0.94, 0.85),
+    "untuned": (0.96, 0.88),
     "untuned-hard": (0.83, 0.73),
+    "symbolic": (0.85, 0.72),
 }
 _SPEEDUP_TARGETS = {"images": (1.5, 2.3), "untuned-images": (1.35, 2.0)}  # over stock
 _SLOWEST_OPERATOR, _SLOWEST_MODEL = 1 / 1.03, 0.99  # as a speed-up over stock
+_NOISE_US = 0.3
 _WORST_SWEEP = 1.08
+_WORST_LISTED = 5
 
 
 @dataclass
@@ -59,12 +62,12 @@ def _operators(rows: list[Row]) -> Summary:
         summary.faults += _errors(row["case"], row)
         for key in _KEYS:
             for speedup in _ratios([row], "stock", "plugin", key):
-                if speedup < _SLOWEST_OPERATOR:
+                if speedup < _SLOWEST_OPERATOR and row["peers"]["plugin"][key] * (1 - speedup) > _NOISE_US:
                     summary.faults.append(f"{row['case']}: the {key[:-3]} runs at {speedup:.2f}x stock")
     for group in dict.fromkeys(row["group"] for row in rows if row["group"] != "tiny"):
         members = [row for row in rows if row["group"] == group]
         for peer in ("stock", "plugin"):
-            if all(ratios := [_ratios(members, "copy", peer, key) for key in _KEYS]):
+            if ratios := [each for key in _KEYS if (each := _ratios(members, "copy", peer, key))]:
                 means, worst = (" / ".join(f"{of(each):.3f}" for each in ratios) for of in (geometric_mean, min))
                 target = _EFFICIENCY_TARGETS.get(group) if peer == "plugin" else None
                 summary.notes.append(
@@ -75,12 +78,24 @@ def _operators(rows: list[Row]) -> Summary:
         if (target := _SPEEDUP_TARGETS.get(group)) and all(ratios):
             means = " / ".join(f"{geometric_mean(each):.2f}x" for each in ratios)
             summary.notes.append(f"{len(ratios[0])} {group} cases: {means} stock; target {target[0]}x / {target[1]}x")
+    summary.notes += _worst([row for row in rows if row["group"] == "random"])
     if speedups := _ratios([row for row in rows if row["case"] in PR_2282], "stock", "plugin", "backward_us"):
         mean = geometric_mean(speedups)
         summary.notes.append(
             f"backward on {len(speedups)} shapes of torch-xpu-ops PR 2282: {mean:.2f}x stock; target 1.6x"
         )
     return summary
+
+
+def _worst(rows: list[Row]) -> Iterator[str]:
+    for peer in ("stock", "copy"):
+        ranked = sorted(
+            (ratio, f"{row['case']} {key[:-3]}")
+            for row in rows
+            for key in _KEYS
+            for ratio in _ratios([row], peer, "plugin", key)
+        )
+        yield from (f"worst against {peer}: {ratio:.2f}x, {name}" for ratio, name in ranked[:_WORST_LISTED])
 
 
 def _models(rows: list[Row]) -> Summary:

@@ -100,7 +100,8 @@ def with_runners_up(profile: DeviceProfile, problem: Problem, best: Plan, shortl
 
 def _for_any_batch(profile: DeviceProfile, problem: Problem) -> Plan:
     """The order of a row's additions follows from the tile and its lanes. Here the width alone decides those."""
-    model = replace(Problem.backward("layer_norm", 2**16, problem.width, 4), dynamic_width=problem.dynamic_width)
+    model = Problem.backward("layer_norm", 2**16, problem.width, 4)
+    model = replace(model, dynamic_width=problem.dynamic_width, block=problem.block)
     resident = candidates(profile, model, "resident")
     shape = (resident or candidates(profile, replace(model, column_sums=0), "looped"))[0]
     strategy = STRATEGIES["resident" if resident else "split" if problem.column_sums else "looped"]

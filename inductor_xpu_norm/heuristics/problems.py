@@ -23,6 +23,7 @@ class Problem:
     dynamic_rows: bool = False  # `rows` is only the first size seen
     dynamic_width: bool = False
     group_rows: int = 1  # neighbouring rows that share a statistic: the channels of a GroupNorm's group
+    block: int = 1  # neighbouring columns that share a value, and so a tile
     over_positions: bool = False  # the columns are an image's positions, so a symbolic width may grow a thousandfold
     row_values: int = 1  # such as the mean: one for each row, used by all of its columns
     costly_ops: int = 0  # exponentials, divisions and the like, for each element

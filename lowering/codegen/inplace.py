@@ -24,7 +24,7 @@ def reusable_inputs(node: FusedNorm) -> dict[str, str]:
     accesses = [(placement, access) for placement in planned.group.placements for access in placement.accesses]
     reused: dict[str, str] = {}
     for placement, store in accesses:
-        if not store.is_store or store.is_scatter or placement.axes is not Axes.ELEMENT:
+        if not store.is_store or store.is_scatter or placement.axes is not Axes.ELEMENT or placement.block > 1:
             continue
         output = scheduler.name_to_buf.get(store.buffer)
         if store.buffer in planned.removed or store.buffer not in node.get_buffer_names() or not is_plain(output):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from ..fuse.axes import Axes
 from ..trace.ops import BoundsCheck, Compute, Load, Op, Statement, Store
-from ..trace.program import ColumnSum, RowProgram
+from ..trace.program import COLUMN_OPERANDS, ColumnSum, RowProgram
 from ..trace.reductions import Reduction
 
 Tile = int
@@ -25,11 +25,7 @@ class Splicer:
         self._written: set[tuple[str | Statement, Tile | None]] = set()
         self._eviction: str | None = None
         self._evicts_stores = False
-        self._per_tile = {
-            "rindex",
-            "rmask",
-            *(op.name for op in program.ops.values() if op.axes & Axes.COLUMN),
-        }
+        self._per_tile = {*COLUMN_OPERANDS, *(op.name for op in program.ops.values() if op.axes & Axes.COLUMN)}
 
     def name(self, value: str, tile: Tile | None) -> str:
         return f"{value}_{tile}" if value in self._per_tile else value

@@ -249,6 +249,22 @@ class RowSpace:
                 ):
                     yield low, high
 
+    def whole_pair(self, index: sympy.Expr, size: sympy.Expr) -> tuple[sympy.Expr, int] | None:
+        """Where both columns of a pair read one of two neighbours: the index at which each reads its own, and which.
+
+        None unless all of those lie in a buffer of `size`.
+        """
+        if (linear := self.terms(index)) is None or not linear[1].is_Integer or linear[1] < 0:
+            return None
+        terms, which = linear[0], int(linear[1] % 2)
+        lowest = {digit.divisor: step for digit, step in terms.items() if digit.axis is Axes.COLUMN}
+        if 1 in lowest or lowest.get(2) != 2 or not all(step.is_nonnegative for step in terms.values()):
+            return None
+        last = sympy.Add(linear[1] - which + 1, *(step * (digit.length - 1) for digit, step in terms.items()))
+        if not V.graph.sizevars.statically_known_lt(sympy.expand(last), size):
+            return None
+        return self.normalize(index - which + self.symbol(Digit(Axes.COLUMN, sympy.S.One, sympy.Integer(2)))), which
+
     def stride(self, index: sympy.Expr, axis: Axes) -> int:
         """About how far `index` moves for one step along `axis`. For tuning only."""
         sizevars = V.graph.sizevars

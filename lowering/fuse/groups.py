@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import sympy
+import torch
 from torch._inductor import ir
 from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler, SchedulerNode
-from torch._inductor.utils import sympy_product
+from torch._inductor.utils import sympy_product, upcast_compute_type
 from torch._inductor.virtualized import V
 
 from .. import compat
@@ -69,6 +70,7 @@ class RowGroup:
         self.placements: list[Placement] = []
         self.nodes: list[SchedulerNode] = []
         self.segment: Digit | None = None
+        self.block = 1
         self._context = context
         self._accesses: dict[str, list[tuple[Placement, Access]]] = defaultdict(list)
         self._add(next(possible_placements(seed, self.space, [])))
@@ -83,7 +85,7 @@ class RowGroup:
     def _add(self, placement: Placement) -> None:
         self.placements = sorted([*self.placements, placement], key=lambda each: each.order)
         self.nodes = sorted([*self.nodes, *placement.loop.nodes], key=lambda node: node.min_order)
-        self.segment = self.segment or placement.segment
+        self.segment, self.block = self.segment or placement.segment, max(self.block, placement.block)
         for access in placement.accesses:
             self._accesses[access.buffer].append((placement, access))
 
@@ -113,6 +115,7 @@ class RowGroup:
                 placement.role in roles
                 and self._pays(placement)
                 and self._fits_sums(placement)
+                and self._fits_blocks(placement)
                 and self._is_hazard_free(placement)
             ):
                 if self._context.cycles.would_cycle([*self.nodes, *loop.nodes]):
@@ -157,6 +160,14 @@ class RowGroup:
                 and all(source.order < placement.order for source in sources)
             )
         return True
+
+    def _fits_blocks(self, placement: Placement) -> bool:
+        if placement.block == 1:
+            return True
+        # Several warps may load a block's value, and they do not wait for the one that would overwrite it.
+        is_plain = not (placement.mutates or self.over_positions or self._transposes(self.placements[0]))
+        source = getattr(placement.loop.nodes[-1].node.data, "src_dtype", torch.float32)
+        return is_plain and self.block in (1, placement.block) and upcast_compute_type(source) == torch.float32
 
     def _is_hazard_free(self, placement: Placement) -> bool:
         """A buffer that the group writes may only be touched by the iteration that writes that element."""

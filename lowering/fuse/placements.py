@@ -18,6 +18,8 @@ from torch._inductor.virtualized import V
 from .axes import Axes
 from .digits import Digit, RowSpace, Terms, is_mixed_radix
 
+_BLOCKS = (8, 16, 32, 64, 128, 256)  # a tile holds whole blocks. Inductor unrolls a reduction over fewer columns
+
 
 class Role(enum.Enum):
     POINTWISE = enum.auto()  # one value for each element, or for each row
@@ -25,6 +27,8 @@ class Role(enum.Enum):
     PER_GROUP = enum.auto()  # one value for each group of rows. Each of its rows computes it, and the first stores it
     GROUP_REDUCTION = enum.auto()  # over all elements of a group
     SUM_OF_ROWS = enum.auto()  # over one value for each row of a group
+    PER_BLOCK = enum.auto()  # one value for each block of neighbouring columns in a row, such as a scale
+    BLOCK_REDUCTION = enum.auto()
     COLUMN_SUM = enum.auto()
     AFTER_COLUMN_SUM = enum.auto()  # a cast or a scale of the finished sum
 
@@ -35,6 +39,7 @@ class Access:
     index: sympy.Expr
     is_store: bool
     is_scatter: bool  # through a loaded index, or atomic: the index does not identify an element
+    is_paired: bool = dataclasses.field(default=False, compare=False)  # `index` is that of the whole pair
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,7 @@ class Placement:
     axes: Axes  # what its results vary with
     segment: Digit | None  # the part of the row number that a column sum keeps
     accesses: tuple[Access, ...]  # in digits
+    block: int = 1  # the columns that share one of its results
 
     @property
     def mutates(self) -> bool:
@@ -141,6 +147,11 @@ def possible_placements(loop: LoopNest, space: RowSpace, known: Iterable[Access]
                 *(in_groups if is_grouped else [(space.column, space.row)]),
             ):
                 first, second = space.unflatten(outer, kept), space.unflatten(inner, reduced)
+                yield None if first is None or second is None else first + second
+            if (block := sympy_product(reduced)) in _BLOCKS and (
+                parts := space.divmod(space.row * space.width + space.column, block)
+            ):
+                first, second = space.unflatten(parts[0], kept), space.unflatten(parts[1], reduced)
                 yield None if first is None or second is None else first + second
         for theirs in known:
             for ours in loop.accesses:
@@ -214,7 +225,14 @@ def _placement(loop: LoopNest, coordinates: Sequence[sympy.Expr], space: RowSpac
     is_per_column = (
         space.group_rows == 1 and covers(Axes.COLUMN, kept) and (segment is not None or not on(Axes.ROW, kept))
     )
-    if not reduced and all_rows and (all_columns or not on(Axes.COLUMN, kept)):
+    block = _block(on(Axes.COLUMN, kept), space) if covers(Axes.ROW, kept) else 1
+    if block > 1 and not reduced:
+        role, axes, segment = Role.PER_BLOCK, Axes.ELEMENT, None
+    elif block > 1 and all_rows and all_columns and loop.reduction_type in ("sum", "max", "min"):
+        role, axes, segment = Role.BLOCK_REDUCTION, Axes.ELEMENT, None
+    elif block > 1:
+        return None
+    elif not reduced and all_rows and (all_columns or not on(Axes.COLUMN, kept)):
         role, axes, segment = Role.POINTWISE, Axes.ELEMENT if all_columns else Axes.ROW, None
     elif all_rows and all_columns and covers(Axes.COLUMN, reduced) and not on(Axes.ROW, reduced):
         role, axes, segment = Role.ROW_REDUCTION, Axes.ROW, None
@@ -236,7 +254,26 @@ def _placement(loop: LoopNest, coordinates: Sequence[sympy.Expr], space: RowSpac
         return None  # a rolled row may belong to another group
     values = dict(zip(loop.body.var_ranges, coordinates, strict=True))
     accesses = [dataclasses.replace(a, index=space.normalize(a.index.xreplace(values))) for a in loop.accesses]
-    return Placement(loop, tuple(coordinates), role, axes, segment, tuple(accesses))
+    for number, access in enumerate(accesses):
+        if not access.is_store and (pair := paired(space, access.buffer, access.index)):
+            accesses[number] = dataclasses.replace(access, index=pair[0], is_paired=True)
+    return Placement(loop, tuple(coordinates), role, axes, segment, tuple(accesses), block)
+
+
+def paired(space: RowSpace, buffer: str, index: sympy.Expr) -> tuple[sympy.Expr, int] | None:
+    """A load of one column of each pair, as in a rotary embedding, is a load of both and a choice in registers."""
+    if not any(digit.axis is Axes.COLUMN and digit.divisor == 2 for digit in space.digits(index)):
+        return None
+    stored = V.graph.try_get_buffer(buffer)
+    layout = stored.get_output_spec() if stored is not None else None
+    return space.whole_pair(index, layout.storage_size()) if isinstance(layout, ir.Layout) else None
+
+
+def _block(columns: list[Digit], space: RowSpace) -> int:
+    """The size of the blocks that `columns` count, or 1."""
+    whole = _joined(columns)
+    is_block = whole and whole.divisor in _BLOCKS and whole.divisor * whole.length == space.width
+    return int(whole.divisor) if whole and is_block else 1
 
 
 def _joined(digits: list[Digit]) -> Digit | None:

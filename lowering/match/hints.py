@@ -6,6 +6,7 @@ They choose what is stored and how it is laid out. None changes what is computed
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -30,7 +31,10 @@ _INEXPRESSIBLE = {
     *(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.prod),
 }
 _ANGLES = {aten.sin.default, aten.cos.default}
-_REARRANGING = {aten.permute.default, aten.view.default, aten.slice.Tensor, aten.cat.default}
+_REARRANGING = {
+    *(aten.permute.default, aten.view.default, aten.slice.Tensor, aten.cat.default),
+    *(aten.select.int, aten.unsqueeze.default, aten.squeeze.dims, aten.unbind.int, operator.getitem),
+}
 
 
 @dataclass(frozen=True)
@@ -170,7 +174,7 @@ def _is_worth_storing(stream: Node, unstored: set[Node]) -> bool:
 
 def _rotary_tables(found: Found) -> Iterator[Node]:
     """Sines and cosines that multiply the norm's output. Inlined, they are evaluated again for every head."""
-    for product in (node for scaled in found.scaled for node in _reachable(scaled, 8, upstream=False)):
+    for product in (node for scaled in found.scaled for node in _reachable(scaled, 14, upstream=False)):
         for table in product.all_input_nodes if product.target is aten.mul.Tensor else ():
             while table.target in (aten.unsqueeze.default, aten.expand.default):
                 table = table.args[0]

@@ -104,17 +104,17 @@ def _norm_under(root: Node) -> Found | None:
     statistic = _statistic_under(root.args[0])
     if statistic is None or "weight_norm" in _spelling(root):
         return None
-    if statistic.target in _VARIANCES:
-        data = statistic.args[0] if statistic.kwargs.get("correction") == 0 else None
-    else:
-        data = _squared(uncast(statistic.args[0]))
+    data = statistic.args[0] if statistic.target in _VARIANCES else _squared(uncast(statistic.args[0]))
     if data is None:
         return None
     uncentred = _uncentred(data)
     scaled = tuple(node for node, other in _scalings(root) if _derives_from(other, uncentred))
     if not scaled:
         return None
-    is_centred = statistic.target in _VARIANCES or uncentred is not uncast(data)
+    operands = (each for node in scaled for each in node.all_input_nodes)
+    is_centred = statistic.target in _VARIANCES or any(
+        _uncentred(each) is not uncast(each) for each in (data, *operands)
+    )
     kind, group_rows = _kind(statistic, uncentred, scaled, is_centred)
     if kind is None:
         return None
@@ -180,7 +180,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _statistic_under(node: Any, depth: int = 8) -> Node | None:
-    """The reduction behind casts, views, eps and a division by the width."""
+    """The reduction behind casts, views, eps, a division by the width and the subtraction of a squared mean."""
     if not isinstance(node, Node) or node.op != "call_function" or not depth:
         return None
     if node.target in _SUMS | _VARIANCES:
@@ -190,6 +190,9 @@ def _statistic_under(node: Any, depth: int = 8) -> Node | None:
         operands = node.args[:2]
     elif node.target in _GUARDS | _MULTIPLY | _DIVIDE:
         operands = operands if _is_scalar(node.args[1]) else ()
+    elif node.target is aten.sub.Tensor:
+        mean = _squared(uncast(node.args[1])) if isinstance(node.args[1], Node) else None
+        operands = operands if _statistic_under(mean, depth - 1) else ()
     elif node.target not in _CASTS | _VIEWS and not (node.target.__name__ == "getitem" and node.args[1] == 0):
         return None
     return next(filter(None, (_statistic_under(operand, depth - 1) for operand in operands)), None)

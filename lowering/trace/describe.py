@@ -13,7 +13,7 @@ from .. import compat
 from ..fuse.axes import Axes
 from ..fuse.groups import RowGroup
 from ..fuse.placements import Access
-from .ops import Compute
+from .ops import Compute, Load
 from .program import RowProgram
 from .reductions import Reduction
 
@@ -38,10 +38,14 @@ def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Probl
     space, hint = group.space, V.graph.sizevars.optimization_hint
     accesses = dict.fromkeys(access for placement in group.placements for access in placement.accesses)
     written = {access.buffer for access in accesses if access.is_store}
+
+    def is_per_block(access: Access) -> bool:
+        return all(hint(digit.divisor) >= 8 for digit in space.digits(access.index) if digit.axis is Axes.COLUMN)
+
     in_memory = [
         access
         for access in accesses
-        if space.is_per_element(access.index) or access.is_scatter
+        if (space.is_per_element(access.index) and not is_per_block(access)) or access.is_scatter
         if (access.buffer not in removed if access.is_store else access.buffer not in written)
     ]
 
@@ -63,21 +67,32 @@ def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Probl
         stores=tuple(sorted(size for access, size in sizes.items() if access.is_store)),
         transposed_bytes=sum(size for access, size in sizes.items() if space.is_transposed(access.index)),
         live_values=_live_values(program),
-        column_values=len(program.row_invariants) + len(per_row),
+        column_values=_weights(program) + len(per_row),
         row_reductions=tuple(count for phase in program.phases for count in _crossings(phase)),
         phases=len(program.phases),
         column_sums=len(program.sums),
-        sums_need_row_pass=any(op.is_result for op in summed) or not program.may_store_early,
+        sums_need_row_pass=any(op.is_result for op in summed) or not program.may_store_early or program.block > 1,
         segments=max(1, hint(group.segment.length)) if group.segment else 1,
         dynamic_rows=not isinstance(space.rows, sympy.Integer),
         dynamic_width=not isinstance(space.width, sympy.Integer),
         group_rows=program.group_rows,
+        block=program.block,
         over_positions=group.over_positions,
         row_values=len(program.row_values),
         costly_ops=sum(isinstance(op, Compute) and op.kind in _COSTLY and op.axes is Axes.ELEMENT for op in used),
         ends_in_reduction=program.passes == len(program.phases),
         alignment=math.gcd(16, *(hint(run) for run in runs if run is not None)),
         batch_invariant=compat.is_batch_invariant(),
+    )
+
+
+def _weights(program: RowProgram) -> int:
+    """Row invariants that take registers. A compiler folds what only tells the two columns of a pair apart."""
+    behind = (program.needed_for([name]) for name in program.row_invariants)
+    return sum(
+        any(isinstance(op, Load) or op.is_fp32 for op in ops)
+        and not any(isinstance(op, Compute) and op.kind == "of_pair" for op in ops)
+        for ops in behind
     )
 
 

@@ -15,6 +15,8 @@ from ..fuse.axes import Axes
 from .ops import Load, Op, Statement
 from .reductions import Reduction
 
+COLUMN_OPERANDS = ("rindex", "rmask", "rblock", "rblockmask")  # templates define them for each tile
+
 
 @dataclass(frozen=True)
 class ColumnSum:
@@ -51,6 +53,7 @@ class RowProgram:
     rows: str  # as code in the kernel
     width: str
     group_rows: int  # neighbouring rows that share a statistic: the channels of a GroupNorm's group
+    block: int  # neighbouring columns that share a value, such as the scale of a quantization
     rows_size: Any  # as expressions of the graph
     width_size: Any
     may_store_early: bool  # it overwrites nothing that it reads

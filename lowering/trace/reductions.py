@@ -28,6 +28,7 @@ class Reduction(abc.ABC):
     results: tuple[str, ...]
     result_count: ClassVar[int] = 1
     neutral: ClassVar[str] = "0.0"
+    function: ClassVar[str] = "tl.sum"  # of a tile and an axis
 
     @property
     def running(self) -> tuple[str, ...]:
@@ -86,13 +87,14 @@ class Sum(Reduction):
 class Max(Reduction):
     neutral = 'float("-inf")'
     helper = "triton_helpers.max"  # these keep a NaN
+    function = f"{helper}2"
 
     def _fold(self, into: str, value: str) -> str:
         return f"{into} = {self.helper}imum({into}, {value})"
 
     @classmethod
     def finish(cls, alike: dict[Max, list[Part]], count: str) -> list[str]:
-        return [f"{each.results[0]} = {cls.helper}2({each.lanes}, 1)[:, None]" for each in alike]
+        return [f"{each.results[0]} = {cls.function}({each.lanes}, 1)[:, None]" for each in alike]
 
     @classmethod
     def crossings(cls, alike: int) -> list[int]:
@@ -102,6 +104,7 @@ class Max(Reduction):
 class Min(Max):
     neutral = 'float("inf")'
     helper = "triton_helpers.min"
+    function = f"{helper}2"
 
 
 class Moments(Reduction):

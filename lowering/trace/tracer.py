@@ -25,16 +25,19 @@ from ...heuristics.plans import next_power_of_2
 from ..fuse.axes import Axes
 from ..fuse.digits import exact_quotient
 from ..fuse.groups import RowGroup
-from ..fuse.placements import Placement, Role
+from ..fuse.placements import Placement, Role, paired
 from .ops import Address, BoundsCheck, Code, Compute, Load, Op, Statement, Store, operand
-from .program import ColumnSum, RowProgram, Segments
+from .program import COLUMN_OPERANDS, ColumnSum, RowProgram, Segments
 from .reductions import KINDS, Moments, Reduction, Sum
 from .signature import RUN, describe_arguments
 
 _COORDINATES = {Axes.ROW: sympy_index_symbol(operand("xindex")), Axes.COLUMN: sympy_index_symbol(operand("rindex"))}
 _SEGMENT = sympy_index_symbol("xsegment")
 _MASKS = {Axes.ROW: operand("xmask"), Axes.COLUMN: operand("rmask")}
-_TEMPLATE_OPERANDS = {"xindex": Axes.ROW, "xmask": Axes.ROW, "rindex": Axes.COLUMN, "rmask": Axes.COLUMN}
+# Values of blocks have a tile of their own, with the first column of each block.
+_BLOCK_COORDINATES = _COORDINATES | {Axes.COLUMN: sympy_index_symbol(operand("rblock"))}
+_BLOCK_MASKS = _MASKS | {Axes.COLUMN: operand("rblockmask")}
+_TEMPLATE_OPERANDS = {"xindex": Axes.ROW, "xmask": Axes.ROW} | dict.fromkeys(COLUMN_OPERANDS, Axes.COLUMN)
 # These need the whole tile, or print code that depends on its shape.
 _UNSUPPORTED_OPS = {"scan", "sort", "bucketize", "frexp", "dot", "device_assert_async", "rand_eager"}
 _HALF = (torch.float16, torch.bfloat16)
@@ -96,7 +99,8 @@ class _Tracer(WrapperHandler):
         self._printer, self._group, self._space, self._removed = printer, group, group.space, removed
         self._placement = group.placements[0]
         self._mask: CSEVariable | None = None
-        self._stored: dict[str, CSEVariable] = {}
+        self._is_per_block = False
+        self._stored: dict[str, tuple[CSEVariable, bool]] = {}  # with whether it is a value of blocks
         self._ops: dict[str, Op] = {}
         self._statements: list[Statement] = []
         self._reductions: dict[tuple[type[Reduction], str], tuple[CSEVariable, ...]] = {}
@@ -106,7 +110,7 @@ class _Tracer(WrapperHandler):
         self._run = min(symbolic, key=V.graph.sizevars.optimization_hint, default=None)
 
     def run(self, placement: Placement) -> None:
-        self._placement = placement
+        self._placement, self._is_per_block = placement, placement.role is Role.PER_BLOCK
         body = placement.loop.body
         if unsupported := _UNSUPPORTED_OPS & {*body.op_counts, *(node.target for node in body.get_nodes())}:
             raise Unsupported(f"it is fused with {min(unsupported)}", placement)
@@ -127,6 +131,7 @@ class _Tracer(WrapperHandler):
             rows=str(rows) if rows.is_Integer else "xnumel",
             width=str(width) if width.is_Integer else f"({self._print(width)}).to({self._printer.index_dtype})",
             group_rows=int(self._space.group_rows),
+            block=self._group.block,
             rows_size=rows,
             width_size=width,
             may_store_early=not any(each.mutates and each.axes is Axes.ELEMENT for each in self._group.placements),
@@ -181,10 +186,17 @@ class _Tracer(WrapperHandler):
 
     # Indexing
 
+    @property
+    def _coordinates(self) -> dict[Axes, sympy.Expr]:
+        return _BLOCK_COORDINATES if self._is_per_block else _COORDINATES
+
+    def _normalized(self, index: sympy.Expr) -> sympy.Expr:
+        return self._space.normalize(V.graph.sizevars.simplify(index))
+
     def _print(self, index: sympy.Expr) -> str:
-        index = self._space.normalize(V.graph.sizevars.simplify(index))
+        index = self._normalized(index)
         segment = {self._space.symbol(self._group.segment): _SEGMENT} if self._group.segment else {}
-        index = self._space.spell_out(index.xreplace(segment), _COORDINATES, self._in_runs)
+        index = self._space.spell_out(index.xreplace(segment), self._coordinates, self._in_runs)
         return texpr(self._printer.rename_indexing(index))
 
     def _in_runs(self, size: sympy.Expr) -> sympy.Expr:
@@ -196,7 +208,7 @@ class _Tracer(WrapperHandler):
         """`index` as a tensor that varies at least with `axes`."""
         code = self._print(index)
         varies = self._dependencies(code)[1]
-        missing = [f"0*{name}" for axis, name in _COORDINATES.items() if axis & axes & ~varies]
+        missing = [f"0*{name}" for axis, name in self._coordinates.items() if axis & axes & ~varies]
         if not (varies or missing):
             missing = [f"tl.zeros([1, 1], {self._printer.index_dtype})"]
         return " + ".join([code, *missing])
@@ -204,7 +216,8 @@ class _Tracer(WrapperHandler):
     def _mask_for(self, code: str) -> str:
         masks = [str(self._mask)] if self._mask is not None else []
         axes = self._dependencies(" ".join([code, *masks]))[1]
-        return " & ".join([*(name for axis, name in _MASKS.items() if axis & axes), *masks]) or "None"
+        own = _BLOCK_MASKS if self._is_per_block else _MASKS
+        return " & ".join([*(name for axis, name in own.items() if axis & axes), *masks]) or "None"
 
     def index_expr(self, index: sympy.Expr, dtype: torch.dtype) -> CSEVariable:
         dtype = upcast_compute_type(dtype)
@@ -260,16 +273,26 @@ class _Tracer(WrapperHandler):
 
     def _address(self, pointer: str, index: sympy.Expr, offset: str, mask: str) -> Address:
         is_direct = not self._dependencies(offset)[0]
-        index = self._space.normalize(V.graph.sizevars.simplify(index))
-        return Address(pointer, Code.of(offset), Code.of(mask), is_direct and self._space.is_transposed(index))
+        is_transposed = is_direct and self._space.is_transposed(self._normalized(index))
+        return Address(pointer, Code.of(offset), Code.of(mask), is_transposed)
 
     def _load(self, address: Address, dtype: torch.dtype) -> CSEVariable:
         return self._define(f"tl.load({address.print(operand)})", dtype, address=address)
 
     def load(self, name: str, index: sympy.Expr) -> CSEVariable:
-        # The group has proved that a load of its own output names the element just stored.
-        if (real_name := V.graph.scheduler.mutation_real_name.get(name, name)) in self._stored:
-            return self._stored[real_name]
+        real_name = V.graph.scheduler.mutation_real_name.get(name, name)
+        if pair := paired(self._space, real_name, self._normalized(index)):
+            mask, self._mask = self._mask, None  # both columns are in bounds
+            both, self._mask = self.load(name, pair[0]), mask
+            return self._define(f"of_pair({both}, {_COORDINATES[Axes.COLUMN]}, {pair[1]})", both.dtype, "of_pair")
+        proved = [each for each in self._placement.accesses if each.buffer == real_name]
+        if any(each.is_paired for each in proved) and all(each.index != self._normalized(index) for each in proved):
+            raise Unsupported("it reads a pair of columns at an index that has no normal form", self._placement)
+        if real_name in self._stored:  # the group has proved that the load names the element just stored
+            value, is_per_block = self._stored[real_name]
+            if is_per_block and not self._is_per_block:
+                return self._define(f"spread_blocks({value}, {operand('rblock')}, {self._group.block})", value.dtype)
+            return value
         pointer, dtype = self._printer.args.input(name), V.graph.get_dtype(name)
         if should_unwrap_unspec_arg(name):  # a CPU scalar, passed by value
             dtype = upcast_compute_type(dtype)
@@ -283,7 +306,7 @@ class _Tracer(WrapperHandler):
     def store(self, name: str, index: sympy.Expr, value: CSEVariable, mode: str | None = None) -> None:
         if mode not in (None, "atomic_add"):
             raise Unsupported(f"it is fused with a {mode} store", self._placement)
-        self._stored[V.graph.scheduler.mutation_real_name.get(name, name)] = value
+        self._stored[V.graph.scheduler.mutation_real_name.get(name, name)] = value, self._is_per_block
         if name in self._removed:
             return
         offset = self._tensor_of(index, self._placement.axes)
@@ -327,6 +350,10 @@ class _Tracer(WrapperHandler):
         if self._placement.role is Role.SUM_OF_ROWS:
             return self._sum_of_group(str(value))
         kind, count = KINDS[reduction_type], self._space.width
+        if self._placement.role is Role.BLOCK_REDUCTION:
+            self._is_per_block = True  # for the store that follows
+            blocks = f"in_blocks({value}, {_COORDINATES[Axes.COLUMN]}, {self._group.block})"
+            return self._define(f"{kind.function}({blocks}, 2)", torch.float32)
         if (key := (kind, _name(value))) not in self._reductions:
             self._reductions[key] = tuple(self._result_of(value, Axes.ROW) for _ in range(kind.result_count))
         results = self._reductions[key]

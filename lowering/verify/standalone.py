@@ -18,6 +18,7 @@ DTYPES = {
     "*fp32": torch.float32,
     "*fp16": torch.float16,
     "*bf16": torch.bfloat16,
+    "*fp8e4nv": torch.float8_e4m3fn,
     "*i64": torch.int64,
     "*i32": torch.int32,
     "*i1": torch.bool,
@@ -28,8 +29,8 @@ def example_buffers(kernel: Templated, device: torch.device) -> dict[str, torch.
     """Data for each pointer argument. Integers are zero, which is a valid index."""
     types = {argument.name: DTYPES[argument.type] for argument in kernel.program.arguments if argument.is_pointer}
     return {
-        name: (torch.randn if dtype.is_floating_point else torch.zeros)(
-            kernel.buffer_sizes[name], dtype=dtype, device=device
+        name: (torch.randn if dtype.is_floating_point else torch.zeros)(kernel.buffer_sizes[name], device=device).to(
+            dtype
         )
         for name, dtype in types.items()
     }

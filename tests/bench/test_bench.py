@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from inductor_xpu_norm.bench import cases, models, tables
+from inductor_xpu_norm.bench import cases, draw, models, tables
 from inductor_xpu_norm.bench.plot import plot
 from inductor_xpu_norm.cli import main
 
@@ -16,7 +16,7 @@ def report(**plugin):
 
 
 def test_the_default_cases_are_the_yardstick():
-    groups = [case.group for case in cases.select([])]
+    groups = [case.group for case in cases.select(cases.DEFAULT_GROUPS)]
     assert (groups.count("plain"), groups.count("hard"), len(groups)) == (21, 6, 28)
     assert len(cases.select(["sweep"])) == 20
 
@@ -26,6 +26,20 @@ def test_the_default_cases_are_the_yardstick():
 )
 def test_cases_as_people_type_them(text):
     assert cases.select([text]) == cases.CASES[:1]
+
+
+def test_a_draw_repeats_and_its_names_run_it_again():
+    drawn = draw.draw(300, seed=1)
+    assert drawn[:20] == draw.draw(20, seed=1) != draw.draw(20, seed=2)
+    assert all(cases.Case.parse(case.name, "random") == case for case in drawn)
+    assert max(case.floor_bytes[1] for case in drawn) < 2**31
+    assert {case.shape[-1] % 2 for case in drawn if case.kind == "ln"} == {0, 1}
+
+
+def test_a_draw_lists_its_worst_cases():
+    drawn = report(forward_us=10, backward_us=50)
+    drawn["rows"][0]["group"] = "random"
+    assert "worst against stock: 0.80x, ln 128x197x384 bf16 backward" in tables.summarize(drawn).notes
 
 
 def test_the_floor_counts_each_full_tensor_once():

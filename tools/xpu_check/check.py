@@ -46,6 +46,7 @@ _QUICK = [
 ]
 _SUITES = {"quick": _QUICK, "full": ["plain", "hard", "neighbours", "symbolic", "tiny", "ln 16x65536", *_WIDTH_CASES]}
 _SUITES["full"] += ["images", "symbolic-images", "conv_gn_silu 8x640x32x32 fp16 cl", "conv_gn_relu 64x512x7x7 cl"]
+_SUITES["full"] += ["decoding", "generators", "quantized"]
 # Small enough for the CPU, each with the strategies to force, forward and backward
 _RUNS = {
     "ln 300x96 fp32": ("resident", "resident"),
@@ -62,6 +63,7 @@ _RUNS = {
     "gn_add_silu 2x96x30x40 fp32": ("split", "looped"),
     "gn_silu 5x128x7x7 fp32 cl": ("resident", "resident"),
     "bn_relu 6x48x14x14 fp32 cl": ("split", "split"),
+    "qk_rope 1x40x3x64 fp32": ("resident", "resident"),
     "ln_many 300x96 fp32": ("resident",) * 8,
 }
 _TOLERANCES = {"fp32": 1e-5, "fp16": 2e-3, "bf16": 1.6e-2}
@@ -79,7 +81,8 @@ def _generate(case: Case, profile: DeviceProfile, is_ours: bool) -> dict[str, li
     with inductor_xpu_norm.config.patch(enabled=is_ours), capture.launching_with(record):
         results = outputs(compiled_copy(case, backend=inductor_xpu_norm.offline_backend(profile)), inputs)
         forward = len(launched)
-        torch.autograd.grad(results, inputs, results)
+        if case.trains:
+            torch.autograd.grad(results, inputs, results)
     return {"forward": launched[:forward], "backward": launched[forward:]}
 
 

@@ -78,7 +78,8 @@ class Strategy(abc.ABC):
 
     def candidates(self, profile: DeviceProfile, problem: Problem) -> Iterator[Plan]:
         """Every plan that fits the device, each with one config."""
-        for tile_width, warp_size in itertools.product(self.tile_widths(problem), profile.warp_sizes):
+        tile_widths = (each for each in self.tile_widths(problem) if each >= problem.block)
+        for tile_width, warp_size in itertools.product(tile_widths, profile.warp_sizes):
             blank = self.draft(problem, tile_width, warp_size)
             for config in self.configs(profile, problem, blank):
                 for variant in self.variants(profile, problem, replace(blank, configs=(config,))):
