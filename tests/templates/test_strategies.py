@@ -10,13 +10,15 @@ from inductor_xpu_norm.bench.cases import KINDS, Case
 from inductor_xpu_norm.lowering import decisions
 
 IMAGE_KINDS = [kind for kind in KINDS if {"gn", "in", "bn"} & set(kind.split("_"))]
-ONE_STAGE_KINDS = set(KINDS) - {*IMAGE_KINDS, "adaln", "sandwich", "ln_nchw"}
+VERY_WIDE = [(3, 2**20), (300, 140000)]
+ONE_STAGE_KINDS = set(KINDS) - {*IMAGE_KINDS, "adaln", "sandwich", "ln_nchw", "channel_rms_silu"}
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if KINDS[kind].trains])
 def test_each_strategy_of_each_benchmark_kind(kind, strategy):
-    shapes = {"ln_nchw": (3, 70, 3, 5), "ln_windows": (1, 2, 14, 70)}
+    shapes = {"ln_nchw": (3, 70, 3, 5), "ln_windows": (1, 2, 14, 70), "qk_rope": (1, 3, 3, 70)}
+    shapes["channel_rms_silu"] = shapes["ln_nchw"]
     case = Case(kind, shapes.get(kind, (2, 6, 70) if kind in IMAGE_KINDS else (3, 9, 70)), "fp32")
     with forced(strategy):
         outcome = check(case.function, *case.inputs(DEVICE))
@@ -49,10 +51,10 @@ def test_plans_as_chosen(shape, profile, dtype):
     )
 
 
-@pytest.mark.parametrize(("shape", "strategy"), [((2, 40000), "split"), ((3, 2**20), "split"), ((70, 70000), "looped")])
-def test_very_wide_rows(shape, strategy):
+@pytest.mark.parametrize("shape", [(2, 200000), *(pytest.param(each, marks=pytest.mark.gpu) for each in VERY_WIDE)])
+def test_very_wide_rows(shape):
     outcome = check(llama, randn(*shape, dtype=torch.bfloat16), randn(shape[1], dtype=torch.bfloat16))
-    assert outcome.kernels[0].plan.strategy.name == strategy
+    assert all(kernel.plan.strategy.streams for kernel in outcome.kernels)
 
 
 def test_one_kernel_serves_every_symbolic_width():

@@ -21,6 +21,15 @@ from .looped import Looped
 _LAST_STEPS = (1, 4, 16)
 
 
+def _growth(problem: Problem) -> int:
+    """With a symbolic number of rows, fewer of them get up to this many times the chunks."""
+    return 4 if problem.dynamic_rows and problem.over_positions else 1
+
+
+def _partials_for_a_lane(profile: DeviceProfile, draft: Plan) -> int:
+    return min(8, column_sums.elements_for_a_lane(profile, draft.warp_size))
+
+
 class Split(Looped):
     name = label = "split"
     summary = "several programs share a row, and each pass over the rows is a launch"
@@ -48,6 +57,9 @@ class Split(Looped):
         # About one wave of programs reduces. A symbolic width may grow, so it does not bound the chunks.
         wave = profile.cores * programs_per_core(draft.registers, config) / math.ceil(problem.rows / config.rows)
         most = math.inf if problem.dynamic_width and problem.over_positions else draft.steps
+        lanes = min(32 * draft.warp_size, profile.max_group_size)  # one program combines all of a group's partials
+        partials = lanes * _partials_for_a_lane(profile, draft) // next_power_of_2(problem.group_rows)
+        most = min(most, partials // _growth(problem))
         for chunks in dict.fromkeys(
             int(max(1, min(most, wave * share)))
             for share in (1, 1 / 2, 1 / 4)[: 3 - (problem.bytes > profile.cache_bytes)]
@@ -63,9 +75,7 @@ class Split(Looped):
             yield None, False
             return
         config, slots = draft.configs[0], next_power_of_2(problem.group_rows)
-        # With a symbolic number of rows, fewer of them get more chunks.
-        columns = next_power_of_2(chunks * (4 if problem.dynamic_rows and problem.over_positions else 1))
-        per_lane = min(8, column_sums.elements_for_a_lane(profile, draft.warp_size))
+        columns, per_lane = next_power_of_2(chunks * _growth(problem)), _partials_for_a_lane(profile, draft)
         together = min(8, 1024 // columns) if draft.strided else 1  # rows whose partials share a sector
         rows = max(slots, min(next_power_of_2(problem.rows), max(together, draft.warp_size // columns)))
         warps = next_power_of_2(rows * columns / (draft.warp_size * min(4, per_lane)))
