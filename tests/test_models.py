@@ -10,11 +10,10 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, generate, launches
+from harness import DEVICE, generate
 from spellings import gemma, llama
 from torch import nn
-from torch._inductor.scheduler import Scheduler
-from torch._inductor.virtualized import V
+from traffic import moved
 
 from inductor_xpu_norm import config
 from inductor_xpu_norm.lowering import hooks
@@ -47,25 +46,8 @@ class Block(nn.Module):
 
 
 def traffic(family, enabled, training=True):
-    """The bytes of full-size tensors that each direction's Triton kernels read and write, and the launches."""
-    moved, stock = [0, 0], Scheduler._codegen
-    x = torch.zeros(64, WIDTH, WIDTH)
-
-    def counting(scheduler, nodes):
-        for node in (each for each in nodes if not each.is_extern()):
-            own, members = node.get_buffer_names(), {each.get_name() for each in node.get_nodes()}
-            read = {dep.name for each in node.get_nodes() for dep in each.read_writes.reads} - own
-            written = {name for name in own if not scheduler.can_buffer_be_removed_through_fusion(name, members)}
-            sizes = [int(V.graph.get_numel(name)) * V.graph.get_dtype(name).itemsize for name in (*read, *written)]
-            moved[V.graph.is_backward] += sum(size for size in sizes if size >= x.numel())
-        return stock(scheduler, nodes)
-
-    torch._dynamo.reset()
-    model = nn.Sequential(*(Block(family) for _ in range(3 if training else 8)))
-    with config.patch(enabled=enabled), mock.patch.object(Scheduler, "_codegen", counting):
-        sources, outcome = generate(model.requires_grad_(training), x.requires_grad_(training))
-    assert not enabled or (len(outcome.kernels) >= 6 and not outcome.declined)
-    return sum(moved), sum(len(launches(source)) for source in sources)
+    model, x = nn.Sequential(*(Block(family) for _ in range(3 if training else 8))), torch.zeros(64, WIDTH, WIDTH)
+    return moved(model.requires_grad_(training), [x.requires_grad_(training)], enabled)
 
 
 @pytest.mark.parametrize("family", ["vit", "gpt2", "gmlp", "swin", "convnext", "llama", "gemma"])

@@ -36,7 +36,9 @@ def test_explain_reports_each_norm_and_leaves_everything_as_it_was():
         None,
     )
     assert "test_report.py:" in norm.source_line
-    assert "add" in batch.forward.neighbours and "mul" in norm.forward.neighbours and "@triton.jit" in norm.backward.source
+    assert (
+        "add" in batch.forward.neighbours and "mul" in norm.forward.neighbours and "@triton.jit" in norm.backward.source
+    )
     assert norm.backward.plan["reasons"]["column sums"]
     assert narrow.forward is None and "narrow" in narrow.left_to_stock
     assert json.loads(report.to_json())["norms"][1]["forward"]["plan"]["strategy"] == norm.forward.summary.split(":")[0]
