@@ -20,7 +20,7 @@ _NOISE = 0.02  # errors beyond it count ever less, and modelled times within it 
 # The weights of the objective's terms, against the error within a problem
 _LEVEL = 0.05  # a problem's common error changes no choice, but keeps the times meaningful
 _REGRET, _SQUARED_REGRET = 0.5, 3.0
-_PRIOR = 3e-5  # holds a constant that the data says nothing about near its start
+_PRIOR = 3e-4  # holds a constant that the data says nothing about near its start
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,8 @@ def fit(sweeps: Sequence[Swept]) -> Costs:
         terms = within + _LEVEL * size(level) + _REGRET * regret + _SQUARED_REGRET * regret**2
         return terms.mean() + _PRIOR * logs @ logs
 
-    # Exponents must not overflow. The latency stays near a real one, since other devices lean on it more.
-    bounds = [(-0.7, 1.2) if name.endswith(("overlap", "latency")) else (-6, 3.5) for name in _NAMES]
-    bounds[_NAMES.index("least_overlap")] = (-0.2, 1)
+    # Exponents must not overflow, nor fall below 1. The latency stays near a real one: other devices lean on it more.
+    bounds = [(-0.4, 1.0) if name.endswith(("overlap", "latency")) else (-6, 4.5) for name in _NAMES]
     found = minimize(objective, np.zeros(len(start)), method="L-BFGS-B", bounds=bounds, options={"maxfun": 12000})
     return Costs(*(float(f"{value:.3g}") for value in start * np.exp(found.x)))
 

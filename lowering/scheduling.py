@@ -5,6 +5,7 @@ Stock fuses whatever our groups leave.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,8 @@ from .match.tags import Norm, Reduces
 from .trace.describe import problem_of
 from .trace.program import RowProgram
 from .trace.tracer import Unsupported, trace
+
+_FEW_LAUNCHES = 8  # a kernel that takes longer than this many gains little from sharing one
 
 
 @dataclass(frozen=True)
@@ -85,12 +88,32 @@ def form_row_groups(scheduler: Scheduler, nodes: list[BaseSchedulerNode]) -> lis
         context.free.difference_update(planned.group.nodes)
         context.cycles.contract(planned.group.nodes, fused)
         fused_of.update(dict.fromkeys(planned.group.nodes, fused))
+    for norm in (norm for each in _combinable([*dict.fromkeys(fused_of.values())]) for norm in each.planned.norms):
+        decisions.record(decisions.HandedBack(norm, "it is small, and a combo kernel gives it no launch of its own"))
+        handed_back.add(norm.number)
     if handed_back:
         raise HandBack(handed_back)
     for node, fused in fused_of.items():
         scheduler.name_to_fused_node[node.get_name()] = fused
         compat.inherit_stream(scheduler, fused, node)
     return scheduler.topological_sort_schedule(list(dict.fromkeys(fused_of.get(node, node) for node in nodes)))
+
+
+def _combinable(groups: list[FusedNorm]) -> list[FusedNorm]:
+    """Independent neighbours, such as the norms of q and k, whose launches cost more than our kernels would gain."""
+
+    def is_small(planned: PlannedGroup) -> bool:
+        costs, problem = planned.profile.costs, planned.problem
+        is_one_launch = not problem.column_sums and not planned.plan.strategy.launches_each_pass
+        return is_one_launch and problem.bytes < _FEW_LAUNCHES * costs.launch * planned.profile.bandwidth_gbs * 1e3
+
+    small = [each for each in groups if inductor_config.combo_kernels and is_small(each.planned)]
+    pairs = (
+        (first, second)
+        for first, second in itertools.pairwise(small)
+        if not (first.get_operation_names() & second.ancestors or second.get_operation_names() & first.ancestors)
+    )
+    return list(dict.fromkeys(itertools.chain.from_iterable(pairs)))
 
 
 def _plan_group(seed: SchedulerNode, norm: Norm, context: FusionContext) -> PlannedGroup:

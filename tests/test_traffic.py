@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from harness import generate, launches
 from traffic import moved
 
 from inductor_xpu_norm.bench import cases
@@ -26,3 +27,23 @@ def test_no_more_bytes_than_stock_and_no_launch_that_does_not_pay(case, combo_ke
         moved(case.function, inputs, enabled, combo_kernels=combo_kernels) for enabled in (True, False)
     )
     assert our_bytes + BYTES_OF_A_LAUNCH * max(0, ours - stocks) <= stock_bytes
+
+
+@pytest.mark.parametrize(("tokens", "is_combined"), [(512, True), (32768, False)])
+def test_small_independent_norms_share_a_combo_kernel(tokens, is_combined):
+    def function(q, k, first, second):
+        return cases.rms(q, first), cases.rms(k, second)
+
+    shapes = (tokens, 32, 128), (tokens, 8, 128), (128,), (128,)
+    inputs = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
+    (source,), outcome = generate(function, *inputs, options={"combo_kernels": True})
+    assert ["xpu_norm" in each for each in launches(source)] == ([False] if is_combined else [True, True])
+    assert len(outcome.declined) == 2 * is_combined
+
+
+def test_norms_that_wait_for_each_other_stay_ours_under_combo_kernels():
+    def function(x, weight, matrix):
+        return cases.rms(cases.rms(x, weight) @ matrix, weight)
+
+    inputs = torch.empty(8, 128), torch.empty(128), torch.empty(128, 128)
+    assert len(generate(function, *inputs, options={"combo_kernels": True})[1].kernels) == 2

@@ -13,6 +13,7 @@ from typing import Any
 from .cost import H100_COSTS, Costs
 
 KIB, MIB = 2**10, 2**20
+_COPY_SHARE = 0.895  # of an H100's nominal bandwidth, which a plain copy reaches
 
 
 @dataclass(frozen=True)
@@ -155,5 +156,5 @@ def profile_from_cuda(properties: Any) -> DeviceProfile:
         warps_per_engine=properties.max_threads_per_multi_processor // (32 * _H100.engines_per_core),
         shared_bytes=properties.shared_memory_per_block_optin,
         cache_bytes=properties.L2_cache_size,
-        bandwidth_gbs=_H100.bandwidth_gbs * cores / _H100.cores,
+        bandwidth_gbs=round(_COPY_SHARE * 2 * properties.memory_clock_rate * properties.memory_bus_width / 8e6, -1),
     )

@@ -59,8 +59,8 @@ def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, confi
 
 def shared_bytes_needed(problem: Problem, plan: Plan, config: LaunchConfig) -> int:
     """At most. A tile that changes its layout goes through shared memory, in fp32."""
-    changes_layout = problem.is_transposing or problem.column_sums
-    passing = 4 * (plan.tile_width if changes_layout else config.num_warps * max(problem.row_reductions))
+    copies = 2 if problem.column_sums else problem.is_transposing  # the sums' transposed tile is padded
+    passing = 4 * (copies * plan.tile_width or config.num_warps * max(problem.row_reductions))
     return config.rows * (passing + (plan.stages - 1) * plan.step_width * sum(problem.loads))
 
 

@@ -258,8 +258,9 @@ def test_an_unknown_intel_gpu_gets_a_safe_profile():
 def test_an_unknown_nvidia_gpu_gets_a_profile_from_its_properties():
     properties = types.SimpleNamespace(
         name="Some GPU", major=8, minor=9, multi_processor_count=24, max_threads_per_multi_processor=1536,
-        shared_memory_per_block_optin=101376, L2_cache_size=2**25,
+        shared_memory_per_block_optin=101376, L2_cache_size=2**25, memory_clock_rate=8501000, memory_bus_width=128,
     )  # fmt: skip
     profile = heuristics.profile_from_cuda(properties)
     assert (profile.cores, profile.warps_per_engine, profile.architecture) == (24, 12, "sm_89")
+    assert profile.bandwidth_gbs == 240
     assert plan(profile, backward(65536, 768)).programs % 24 == 0
