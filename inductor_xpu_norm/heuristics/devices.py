@@ -27,9 +27,27 @@ class Compiler:
     streamed: float = 0.4  # the part of a loop's tile that it works on at once
     keeps_packed: bool = False  # it holds a loaded element both as it came and in fp32
     address: float = 0  # for each load that is not a whole vector
+    costly_op: float = 0  # for each exponential or division of an element in flight
+    row_value: float = 0  # for each one of each of a lane's rows, beyond what the strategy holds
+    # In a loop over columns, for each element of a tile
+    early_load: float = 0  # for each that waits for a later tile, beyond its bytes
+    second_layout: float = 0
+    hoisted: float = 0  # not for each element: what it keeps of one loop's addresses through the others
 
 
-_INTEL = Compiler(partial_pointers=4, temporaries=1, look_ahead=0.5, streamed=1, keeps_packed=True, address=0.2)
+_INTEL = Compiler(
+    partial_pointers=3,
+    temporaries=1,
+    look_ahead=0.5,
+    streamed=1,
+    keeps_packed=True,
+    address=0.2,
+    row_value=0.6,
+    early_load=0.8,
+    costly_op=0.4,
+    second_layout=1.6,
+    hoisted=12,
+)
 
 
 @dataclass(frozen=True)

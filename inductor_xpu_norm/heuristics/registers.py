@@ -20,6 +20,7 @@ class Footprint(NamedTuple):
     tiles_in_flight: float  # whose elements are being worked on at once
     kept_values: float  # accumulators, weights and early loads, for each element of one tile
     row_values: float = 1  # the share of them that a lane holds for each of its rows
+    scalars: float = 0
 
 
 @functools.lru_cache(64)
@@ -39,27 +40,31 @@ def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, confi
     """For each lane."""
     compiler, footprint = profile.compiler, plan.strategy.footprint(profile, problem, plan)
     elements, lanes = elements_per_lane(plan, config), layout(problem, plan, config)
+    # A symbolic width has a second copy of the code, which loads single elements.
+    narrow_loads = 1 if problem.dynamic_width else (problem.vector < problem.widest_vector) / lanes.vector
     in_flight = elements * footprint.tiles_in_flight
     for_each_in_flight = (
         problem.live_values
         + compiler.temporaries
         + compiler.look_ahead * min(1, in_flight / _LONG_CODE)
         + compiler.keeps_packed * min(1, sum(problem.loads) / 4)
-        + compiler.address * len(problem.loads) * (problem.vector < problem.widest_vector) / lanes.vector
+        + compiler.address * len(problem.loads) * narrow_loads
+        + compiler.costly_op * problem.costly_ops
         + problem.is_transposing / 2  # a second layout, with addresses of its own
     )
     return (
         compiler.scalars
+        + footprint.scalars
         + compiler.partial_pointers * bool(problem.column_sums)
         + in_flight * for_each_in_flight
         + elements * footprint.kept_values
-        + (lanes.rows - 1) * problem.row_values * footprint.row_values
+        + (lanes.rows - 1) * problem.row_values * (footprint.row_values + compiler.row_value)
     )
 
 
 def shared_bytes_needed(problem: Problem, plan: Plan, config: LaunchConfig) -> int:
     """At most. A tile that changes its layout goes through shared memory, in fp32."""
-    copies = 2 if problem.column_sums else problem.is_transposing  # the sums' transposed tile is padded
+    copies = min(2, config.rows) if problem.column_sums else problem.is_transposing  # the sums' tile is padded
     passing = 4 * (copies * plan.tile_width or config.num_warps * max(problem.row_reductions))
     return config.rows * (passing + (plan.stages - 1) * plan.step_width * sum(problem.loads))
 

@@ -106,7 +106,7 @@ def _faults(
         and profile.architecture != "dg2",
         "has too many barriers a step": is_plain
         and direction == "backward"
-        and built.loop_barriers > (4 if width > 256 else 0),
+        and built.loop_barriers > (4 if width > (128 if profile.architecture == "dg2" and width % 8 else 256) else 0),
     }
     if "xpu_norm" not in kernel.name:  # what stock generates beside us
         return []

@@ -72,10 +72,19 @@ class Looped(Strategy):
         return [each for each in plans if each is plans[0] or draft.tiles > each.unroll * (1 + each.overlaps) // 2 + 1]
 
     def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
-        waiting = (plan.unroll * (1 + plan.prefetch) - 1) * sum(problem.loads) / 4
-        kept = max(*problem.row_reductions, problem.column_sums) + problem.column_values + waiting
-        in_flight = 1 if problem.column_sums else profile.compiler.streamed
-        return Footprint(in_flight, kept, 0.5)  # a pass needs its accumulators or all of a row's values, seldom both
+        compiler, early_tiles = profile.compiler, plan.unroll * (1 + plan.prefetch) - 1
+        kept = (
+            max(*problem.row_reductions, problem.column_sums)
+            + problem.column_values
+            + early_tiles * sum(size / 4 + compiler.early_load for size in problem.loads)
+            + problem.is_transposing * compiler.second_layout
+        )
+        in_flight, scalars = (
+            1 if problem.column_sums else compiler.streamed,
+            compiler.hoisted * (not self.launches_each_pass),
+        )
+        # A pass needs its accumulators or all of a row's values, seldom both.
+        return Footprint(in_flight, kept, 0.5, scalars)
 
     def work(self, profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> list[Work]:
         blocks, trips = self.row_blocks(problem, config), plan.steps * problem.passes
