@@ -97,6 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--timing", choices=("graph", "queue"), help="default: graph on CUDA, queue on XPU")
     bench.add_argument("--workers", type=_count, help="processes that compile side by side")
     bench.add_argument("--json", type=Path, metavar="FILE", help="write every figure")
+    bench.add_argument("--markdown", type=Path, metavar="FILE", help="write the table, to attach to an issue")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw bandwidth against the copy limit")
     bench.add_argument("--check", action="store_true", help="exit with 1 on a slowdown, a mismatch or a failure")
 

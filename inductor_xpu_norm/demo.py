@@ -56,6 +56,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"Training on {torch.get_device_module(gpu).get_device_name()}.\n")
     from . import install, offline_backend
     from .lowering import decisions
+    from .lowering.offline.dry_run import DryRun
     from .printing import print_table
     from .report import Report
 
@@ -75,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
         losses = _train(
             model, torch.compile(model, backend=offline_backend(profile) if profile else "inductor"), tokens
         )
-    eager_losses, report = _train(twin, twin, tokens), Report.of(made)
+    eager_losses, report = _train(twin, twin, tokens), Report.of(DryRun(made))
 
     print(report, end="\n\n")
     steps = enumerate(zip(losses, eager_losses, strict=True))
@@ -86,5 +87,5 @@ def run(options: argparse.Namespace) -> int:
     pairs = zip(model.parameters(), twin.parameters(), strict=True)
     difference = torch.stack([(ours - eager).abs().max() for ours, eager in pairs]).max().item()
     templated = sum(bool(norm.forward and norm.backward) for norm in report.norms)
-    print(f"\n{templated} of 5 norms ran as our kernels. Largest difference from eager in any weight: {difference:.1e}")
+    print(f"\nLargest difference from eager in any weight: {difference:.1e}")
     return int(templated != 5 or not difference < _TOLERANCE)

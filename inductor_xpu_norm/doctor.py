@@ -6,6 +6,7 @@ import argparse
 import importlib.metadata
 import os
 import platform
+import shutil
 import sys
 from collections.abc import Iterator, Mapping
 
@@ -46,11 +47,29 @@ def installation_faults(
         yield f"{_IPEX} supports no torch after 2.10, and torch loads it at import. Fix: pip uninstall {_IPEX}"
 
 
+def missing_tools(system: str, environment: Mapping[str, str]) -> Iterator[str]:
+    """What Inductor itself needs on XPU."""
+
+    def lacks(*names: str) -> bool:
+        return not any(shutil.which(name, path=environment.get("PATH")) for name in names)
+
+    if system == "Windows":
+        if lacks(environment.get("CXX", "cl")):
+            yield "Inductor needs MSVC. Fix: install Visual Studio's C++ build tools, and run vcvars64.bat first."
+        return
+    if lacks(environment.get("CXX", "g++"), "clang++", "icpx"):
+        yield "Intel's Triton needs a C++ compiler. Fix: install the package g++."
+    if lacks("ocloc") and environment.get("TORCHINDUCTOR_XPU_KERNEL_FORMAT") != "spv":
+        yield "Inductor needs Intel's offline compiler, ocloc. Fix: install the package intel-ocloc."
+
+
 def run(_: argparse.Namespace) -> int:
     versions = installed_versions() | {"torch": str(torch.__version__)}
     print(f"inductor-xpu-norm {__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(", ".join(f"{name} {version}" for name, version in versions.items()))
     faults = list(installation_faults(versions, os.environ, torch.version.xpu is not None))
+    if torch.version.xpu is not None:
+        faults += missing_tools(platform.system(), os.environ)
 
     importlib.import_module(INDUCTOR)
     hooks = sys.modules.get(f"{__package__}.lowering.hooks")

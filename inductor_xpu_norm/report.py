@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
+import re
+import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
-
-import torch
-from torch.utils._pytree import tree_map_only
+from typing import TYPE_CHECKING, Any
 
 from . import config
 from .autoload import install
+from .harmless import keeping_state, own_copies
 from .heuristics import described
 from .lowering import decisions
-from .printing import format_table
+
+if TYPE_CHECKING:
+    from .lowering.offline.dry_run import DryRun
+
+_COLUMNS = 120
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class KernelReport:
     plan: dict[str, Any]  # as `inductor-xpu-norm plan --json` gives it, with the reasons
     neighbours: tuple[str, ...]  # the ATen ops in the kernel
     source: str  # Triton, for every launch
+    stores_only_statistics: bool  # a stock kernel reads the input again to apply them
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,21 @@ class NormReport:
     forward: KernelReport | None
     backward: KernelReport | None
     left_to_stock: str | None  # why, if either direction was
+    calls: int = 1  # one graph may serve many layers
+
+    @property
+    def is_ours(self) -> bool:
+        return bool(self.forward or self.backward) and not self.left_to_stock
+
+    def lines(self) -> Iterator[str]:
+        for direction, kernel in (("forward", self.forward), ("backward", self.backward)):
+            if kernel:
+                yield f"{direction}: {kernel.summary}"
+                yield f"  ops: {', '.join(kernel.neighbours)}"
+            if kernel and kernel.stores_only_statistics:
+                yield "  It stores only statistics. A stock kernel reads the input again to apply them."
+        if self.left_to_stock:
+            yield f"left to stock: {self.left_to_stock}"
 
 
 @dataclass(frozen=True)
@@ -43,53 +62,55 @@ class Report:
     norms: tuple[NormReport, ...]
 
     @classmethod
-    def of(cls, made: list[decisions.Decision]) -> Report:
+    def of(cls, run: DryRun) -> Report:
         kernels: dict[tuple[int, bool], KernelReport] = {}
         reasons: dict[int, str | None] = {}
-        for each in made:
+        for each in run.decisions:
             if not isinstance(each, decisions.Templated):
                 reasons[each.norm.number] = each.declined
                 continue
             source = "\n".join(launch.source for launch in each.rendering.launches)
-            kernel = KernelReport(str(each.plan), described(*each.planning), each.neighbours, source)
+            plan = str(each.plan), described(*each.planning)
+            kernel = KernelReport(*plan, each.neighbours, source, each.stores_only_statistics)
             kernels.update({(norm.number, each.is_backward): kernel for norm in each.norms})
-        norms = [each.norm for each in made if isinstance(each, decisions.Matched)]
-        return cls(
-            tuple(
-                NormReport(
-                    norm.module,
-                    norm.source,
-                    norm.kind,
-                    norm.shape,
-                    kernels.get((norm.number, False)),
-                    kernels.get((norm.number, True)),
-                    reasons[norm.number],
-                )
-                for norm in norms
+        matched = [
+            NormReport(
+                run.paths.get(norm.number, norm.module),
+                norm.source,
+                norm.kind,
+                norm.shape,
+                kernels.get((norm.number, False)),
+                kernels.get((norm.number, True)),
+                reasons[norm.number],
+                run.calls.get(norm.number, 1),
             )
-        )
+            for norm in (each.norm for each in run.decisions if isinstance(each, decisions.Matched))
+        ]
+        missed = (NormReport(each.path, "", each.kind, (), None, None, each.reason) for each in run.missed)
+        return cls((*matched, *missed))
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1)
 
     def __str__(self) -> str:
-        def cell(norm: NormReport, kernel: KernelReport | None) -> str:
-            if kernel is None:
-                return f"stock: {norm.left_to_stock}" if norm.left_to_stock else "-"
-            return f"{kernel.summary}\n[{', '.join(kernel.neighbours)}]"
-
         if not self.norms:
             return "No norm was found in the compiled graphs."
-        rows = [
-            (
-                f"{norm.module}\n{os.path.basename(norm.source_line)}".strip(),
-                f"{norm.op}\n{'x'.join(norm.shape)}",
-                cell(norm, norm.forward),
-                cell(norm, norm.backward),
+        alike: dict[tuple[str, ...], list[NormReport]] = {}
+        for norm in self.norms:
+            what = ", ".join(
+                filter(None, [f"{norm.op} {'x'.join(norm.shape)}".strip(), os.path.basename(norm.source_line)])
             )
-            for norm in self.norms
-        ]
-        return format_table(("where", "norm", "forward [fused ops]", "backward [fused ops]"), rows)
+            alike.setdefault((re.sub(r"\b\d+\b", "*", norm.module), what, *norm.lines()), []).append(norm)
+        ours, total = sum(norm.calls for norm in self.norms if norm.is_ours), sum(norm.calls for norm in self.norms)
+        text = [f"{ours} of {total} norms run as our kernels."]
+        for (pattern, what, *lines), norms in alike.items():
+            calls, path = sum(norm.calls for norm in norms), pattern if len(norms) > 1 else norms[0].module
+            text += [
+                "",
+                f"{path}: " * bool(path) + what + f" ({calls} times)" * (calls > 1),
+                *(f"  {line}" for line in lines),
+            ]
+        return "\n".join(textwrap.fill(line, _COLUMNS, subsequent_indent=" " * 6) for line in text)
 
     __repr__ = __str__
 
@@ -97,28 +118,13 @@ class Report:
 def explain(model: Callable[..., Any], *inputs: Any, device: str | None = None, **keywords: Any) -> Report:
     """Compile `model(*inputs, **keywords)` in both directions, and report on each norm.
 
-    With `device`, such as "arc-b580", CPU tensors are compiled for that GPU, which need not be there.
+    With `device`, such as "arc-b580", CPU or meta tensors are compiled for that GPU, which need not be there.
     Like `torch._dynamo.explain`, it clears Dynamo's cache.
     """
     if not install():
         raise RuntimeError("the plugin does not support this torch; `inductor-xpu-norm doctor` says more")
     from .lowering.offline.dry_run import dry_run
 
-    inputs, keywords = tree_map_only(torch.Tensor, _own_copy, (inputs, keywords))
-    with config.patch(enabled=True), torch.random.fork_rng(), _keeping_buffers(model):
+    inputs, keywords = own_copies((inputs, keywords))
+    with config.patch(enabled=True), keeping_state(model):
         return Report.of(dry_run(model, inputs, keywords, device))
-
-
-def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-
-@contextlib.contextmanager
-def _keeping_buffers(model: Callable[..., Any]) -> Iterator[None]:
-    """A forward in training mode updates running statistics."""
-    buffers = [(each, each.clone()) for each in model.buffers()] if isinstance(model, torch.nn.Module) else []
-    try:
-        yield
-    finally:
-        for buffer, before in buffers:
-            buffer.data.copy_(before)

@@ -67,6 +67,12 @@ class Templated:
         return self.direction == "backward"
 
     @property
+    def stores_only_statistics(self) -> bool:
+        """Then another kernel reads the input again to apply them."""
+        program = self.program
+        return not program.sums and not any(map(program.phase_of, program.column_statements))
+
+    @property
     def planning(self) -> tuple[DeviceProfile, Problem, Plan]:
         return self.profile, self.problem, self.plan
 

@@ -131,7 +131,7 @@ def test_bench_says_so_without_a_gpu(capsys):
 def test_demo(tmp_path):
     code = "import sys\nfrom inductor_xpu_norm.cli import main\nsys.exit(main(['demo']))"
     text = python(code, cwd=tmp_path, TRITON_INTERPRET=None).stdout
-    assert "5 of 5 norms ran as our kernels" in text and "resident_rows" in text
+    assert "5 of 5 norms run as our kernels" in text and "resident_rows" in text
 
 
 @pytest.mark.parametrize(
@@ -147,6 +147,16 @@ def test_doctor_names_the_fix(versions, environment, is_xpu_build, fix):
     (fault,) = doctor.installation_faults({"torch": "2.11.0+xpu"} | versions, environment, is_xpu_build)
     assert fix in fault
     assert not list(doctor.installation_faults({"torch": "2.16.0", "triton-xpu": "3.9.0"}, {}, True))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="programs have other names")
+def test_doctor_names_the_system_tools_that_are_missing(tmp_path):
+    environment = {"PATH": str(tmp_path)}
+    assert "MSVC" in next(doctor.missing_tools("Windows", environment))
+    for tool, fix in (("g++", "package g++"), ("ocloc", "intel-ocloc")):
+        assert fix in next(doctor.missing_tools("Linux", environment))
+        (tmp_path / tool).touch(0o755)
+    assert not list(doctor.missing_tools("Linux", environment))
 
 
 def test_a_closed_pipe_is_no_traceback(tmp_path):

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import json
 from typing import Any
 
 from ..parsing import parse_name
 from ..printing import print_table
-from . import cases, draw, models, operators, suites, tables, timing, workers
+from . import cases, draw, models, operators, sharing, suites, tables, timing, workers
 
 
 def run(options: argparse.Namespace) -> int:
@@ -29,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("--plot draws operator cases; leave out --models and --sweep")
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
-    for path in filter(None, (options.json, options.plot)):
+    for path in filter(None, (options.json, options.markdown, options.plot)):
         if not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
     timing.gpu()
@@ -44,9 +43,12 @@ def run(options: argparse.Namespace) -> int:
 
     if options.json:
         layout: dict[str, Any] = {"separators": (",", ":")} if options.sweep else {"indent": 1}
-        options.json.write_text(json.dumps(report, **layout), encoding="utf-8")
+        options.json.write_text(sharing.as_json(report, **layout), encoding="utf-8")
     summary = tables.summarize(report)
-    print(report["device"], *(f"{name} {version}" for name, version in report["versions"].items()), sep=", ")
+    if options.markdown:
+        page = sharing.as_markdown(report, summary.header, summary.rows, summary.notes + summary.faults)
+        options.markdown.write_text(page, encoding="utf-8")
+    print(sharing.heading(report))
     print_table(summary.header, summary.rows)
     print(*summary.notes, *summary.faults, sep="\n")
     if options.plot:

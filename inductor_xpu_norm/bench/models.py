@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import importlib.util
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import config
 from ..lowering import decisions
+from . import steps
 from .image_models import DIFFUSERS, UNet3d
 from .workers import Result, Worker
 
@@ -55,7 +54,6 @@ GROUPS = {
     "untuned": ("mixer_s16_224", "bert", "olmo2", "dit"),
     "images": ("sd_vae_decoder", "sd15_unet", "resnetv2_50d_gn", "resnet50", "unet3d"),
 }
-ROUNDS = 6  # stock and the plugin take turns, since the clock of a busy GPU drifts by a few percent
 _VOCABULARY = 8192
 _TOLERANCE = 0.05  # on the relative L2 distance from stock, in half precision
 
@@ -147,7 +145,7 @@ class ModelJob:
         rounds: list[Result] = []
 
         def best_so_far() -> Result:
-            rounds.append(_measure(step, worker.device))
+            rounds.append(steps.measure(step, worker.device))
             model.zero_grad()
             wall = {"wall_ms": min(each["wall_ms"] for each in rounds)}
             return min(rounds, key=lambda each: each["gpu_ms"]) | wall | facts
@@ -159,37 +157,6 @@ def _sample(tensor: Tensor, count: int) -> list[float]:
     """From all over the tensor, at places that depend only on its size."""
     places = torch.randint(max(1, tensor.numel()), (count,), generator=torch.Generator().manual_seed(0))
     return tensor.detach().take(places[: tensor.numel()].to(tensor.device)).tolist()
-
-
-def _measure(step: Callable[[], Any], device: torch.device) -> Result:
-    module = torch.get_device_module(device)
-
-    def run(steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
-            step()
-        module.synchronize()
-        return (time.perf_counter() - start) / steps
-
-    run(2)
-    module.reset_peak_memory_stats()
-    wall = run(5)
-    memory = module.memory_stats()
-    with torch.profiler.profile(activities=[getattr(torch.profiler.ProfilerActivity, device.type.upper())]) as profile:
-        run(3)
-    kernels = {
-        event.key: (event.device_time_total / 3e3, event.count / 3)
-        for event in profile.key_averages()
-        if event.device_time_total
-    }
-    return {
-        "gpu_ms": sum(ms for ms, _ in kernels.values()),
-        "wall_ms": wall * 1e3,
-        "launches": round(sum(count for _, count in kernels.values())),
-        "peak_gib": memory["allocated_bytes.all.peak"] / 2**30,
-        "requested_gib": memory["requested_bytes.all.peak"] / 2**30,  # without the rounding of the allocator's blocks
-        "kernels": kernels,
-    }
 
 
 def compare(plugin: Result, stock: Result) -> None:

@@ -7,14 +7,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
-from .. import __version__
 from ..heuristics import records
 from ..lowering.profiles import profile_of
-from . import models, timing
+from . import models, sharing, timing
 from .cases import Case
 from .operators import OperatorJob
+from .steps import ROUNDS
 from .sweep import SweepJob
 from .workers import run_jobs
 
@@ -22,18 +20,10 @@ Report = dict[str, Any]
 
 
 def _report(suite: str, rows: list[dict[str, Any]], **method: Any) -> Report:
-    import triton
-
-    device = timing.gpu()
-    versions = {
-        "torch": str(torch.__version__),
-        "triton": triton.__version__,
-        "inductor-xpu-norm": __version__,
-    }
+    report = {"suite": suite, **sharing.environment(timing.gpu()), **method, "rows": rows}
     if any("liger" in row.get("peers", ()) for row in rows):
-        versions["liger-kernel"] = importlib.metadata.version("liger-kernel")
-    name = torch.get_device_module(device).get_device_name(device)
-    return {"suite": suite, "device": name, "versions": versions, **method, "rows": rows}
+        report["versions"]["liger-kernel"] = importlib.metadata.version("liger-kernel")
+    return report
 
 
 def default_method() -> str:
@@ -59,7 +49,7 @@ def model_steps(names: Sequence[str], modes: Sequence[str], workers: int) -> Rep
     jobs = [models.ModelJob(name, peer, mode == "training") for name, mode in steps for peer in ("stock", "plugin")]
     # Each job gets a new process, beside its peer's, so both compile cold and under the same load.
     size = max(2, workers // 2 * 2)
-    batches = (run_jobs(jobs[start : start + size], size, models.ROUNDS) for start in range(0, len(jobs), size))
+    batches = (run_jobs(jobs[start : start + size], size, ROUNDS) for start in range(0, len(jobs), size))
     results, rows = itertools.chain.from_iterable(batches), []
     for name, mode in steps:
         stock, plugin = next(results), next(results)

@@ -1,11 +1,12 @@
 """Device profiles: the numbers to which one set of rules is applied.
 
-Intel's figures come from its documentation, oneDNN's device tables and posted property dumps.
+Intel's figures come from its documentation, oneDNN's device tables and posted property dumps or spec lists.
 None of them was measured by this project.
 """
 
 from __future__ import annotations
 
+import difflib
 import re
 from dataclasses import dataclass, replace
 from typing import Any
@@ -102,63 +103,85 @@ _H100 = DeviceProfile(
     compiler=Compiler(partial_pointers=8),
 )
 
-PROFILES = {
-    profile.name: profile
-    for profile in (
-        _MAX,
-        replace(_MAX, name="max-1100", cores=56, cache_bytes=108 * MIB, bandwidth_gbs=1229),
-        _A770,
-        _B580,
-        replace(_B580, name="arc-b60"),
-        replace(_B580, name="arc-140v", architecture="lnl", cores=8, cache_bytes=8 * MIB, bandwidth_gbs=136),
-        _H100,
-    )
-}
+# Integrated parts share the system's memory, so their bandwidth is that of the fastest memory they take.
+_140V = replace(_B580, name="arc-140v", architecture="lnl", cores=8, cache_bytes=8 * MIB, bandwidth_gbs=136)
+_B390 = replace(_140V, name="arc-b390", architecture="ptl", cores=12, cache_bytes=16 * MIB, bandwidth_gbs=154)
+_METEOR_LAKE = replace(
+    _A770, name="meteor-lake", architecture="mtl", cores=8, cache_bytes=4 * MIB, bandwidth_gbs=120, has_fp64=True
+)
+_INTEGRATED = (_140V, _B390, _METEOR_LAKE)
 
 _BY_PCI_ID = {
-    0x0BD5: "max-1550",
-    0x0BDA: "max-1100",
-    0x56A0: "arc-a770",
-    0xE20B: "arc-b580",
-    0xE211: "arc-b60",
-    0x64A0: "arc-140v",
+    0x0BD5: _MAX,
+    0x0BDA: replace(_MAX, name="max-1100", cores=56, cache_bytes=108 * MIB, bandwidth_gbs=1229),
+    0x56A0: _A770,
+    0x56A1: replace(_A770, name="arc-a750", cores=28, bandwidth_gbs=512),
+    0xE20B: _B580,
+    0xE20C: replace(_B580, name="arc-b570", cores=18, cache_bytes=13 * MIB, bandwidth_gbs=380),
+    0xE211: replace(_B580, name="arc-b60"),
+    0x64A0: _140V,
+    0x7D51: replace(_METEOR_LAKE, name="arc-140t", cache_bytes=8 * MIB, bandwidth_gbs=134),
+    0x7D55: _METEOR_LAKE,
+    0xB080: _B390,
+}
+PROFILES = {profile.name: profile for profile in (*_BY_PCI_ID.values(), _H100)}
+
+# Each family, from the first version of Intel's graphics IP that belongs to it
+_FAMILIES = {
+    (12, 0): _METEOR_LAKE,
+    (12, 55): _A770,
+    (12, 60): _MAX,
+    (12, 70): _METEOR_LAKE,
+    (20, 0): _B580,
+    (20, 4): _140V,
+    (30, 0): _B390,
 }
 
 
 def profile_named(text: str) -> DeviceProfile:
     """Accepts "arc-b580" as well as "Arc B580", "B580" and "Intel(R) Arc(TM) Pro B60 Graphics"."""
-    noise = r"\((r|tm)\)|intel|nvidia|graphics|data center|gpu|arc|pro|max|[^a-z0-9]"
-    for name, profile in PROFILES.items():
-        if re.sub(noise, "", text.lower()) == re.sub(noise, "", name):
-            return profile
-    raise ValueError(f"unknown device {text!r}; choose from {', '.join(PROFILES)}")
+
+    def bare(name: str) -> str:
+        return re.sub(r"\((r|tm)\)|intel|nvidia|graphics|data center|gpu|arc|pro|max|[^a-z0-9]", "", name.lower())
+
+    names = {bare(name): name for name in PROFILES}
+    if bare(text) in names:
+        return PROFILES[names[bare(text)]]
+    nearest = "".join(
+        f" The nearest is {names[each]}." for each in difflib.get_close_matches(bare(text), names, 1, 0.5)
+    )
+    raise ValueError(f"unknown device {text!r}; choose from {', '.join(PROFILES)}.{nearest}")
 
 
 def profile_from_xpu(properties: Any) -> DeviceProfile:
     """The profile of `torch.xpu.get_device_properties(...)`. Counts are queried: one name covers several."""
     cores = properties.gpu_subslice_count
-    engines_per_core = max(1, properties.gpu_eu_count // cores)
-    if known := _BY_PCI_ID.get(properties.device_id):
-        base = PROFILES[known]
-    else:
-        # Torch does not report the register width. Parts that offer 8 lanes have the narrow registers.
-        is_narrow = 8 in properties.sub_group_sizes or engines_per_core > 8
-        family = _A770 if is_narrow else _B580
-        scale = cores / family.cores
-        base = replace(
-            family,
-            name=properties.name,
-            cache_bytes=getattr(properties, "last_level_cache_size", 0) or 4 * MIB,
-            bandwidth_gbs=family.bandwidth_gbs * scale,
-        )
     return replace(
-        base,
+        _BY_PCI_ID.get(properties.device_id) or _unlisted(properties),
         cores=cores,
-        engines_per_core=engines_per_core,
+        engines_per_core=max(1, properties.gpu_eu_count // cores),
         warp_sizes=tuple(size for size in (16, 32) if size in properties.sub_group_sizes),
         shared_bytes=properties.local_mem_size,
         has_fp64=properties.has_fp64,
         max_group_size=min(1024, properties.max_work_group_size),
+    )
+
+
+def _unlisted(properties: Any) -> DeviceProfile:
+    """Its family's numbers, scaled by the cores."""
+    version = divmod(properties.architecture >> 22, 256)
+    if (12, 0) <= version < (100, 0):
+        family = _FAMILIES[max(first for first in _FAMILIES if first <= version)]
+    else:  # it is newer than the SYCL runtime. Parts that offer 8 lanes have the narrow registers
+        family = _A770 if 8 in properties.sub_group_sizes else _B580
+    cores, discrete = properties.gpu_subslice_count, _B580 if family in _INTEGRATED else family
+    is_integrated = getattr(properties, "is_integrated_gpu", family in _INTEGRATED)  # from torch 2.14
+    shared_memory_gbs = min(family.bandwidth_gbs, _B390.bandwidth_gbs)
+    return replace(
+        family,
+        name=properties.name,
+        cache_bytes=getattr(properties, "last_level_cache_size", 0) or family.cache_bytes * cores // family.cores,
+        bandwidth_gbs=shared_memory_gbs if is_integrated else discrete.bandwidth_gbs * cores / discrete.cores,
     )
 
 

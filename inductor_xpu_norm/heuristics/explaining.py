@@ -9,15 +9,17 @@ from typing import Any
 
 from .devices import DeviceProfile
 from .planner import as_planned, microseconds, score, screened
-from .plans import Plan
+from .plans import Plan, counted
 from .problems import Problem
 from .registers import programs_per_core, registers_needed
 from .schedules import Extent
 from .strategies import STRATEGIES
 
 _CHOICES: dict[str, Callable[[Plan], str]] = {
-    "tile": lambda plan: f"{plan.tiles} x {plan.tile_width} columns",
-    "warps": lambda plan: f"{plan.configs[0].rows} rows a step on {plan.configs[0].num_warps} warps",
+    "tile": lambda plan: f"{counted(plan.tiles, 'tile')} of {plan.tile_width} columns",
+    "warps": lambda plan: (
+        f"{counted(plan.configs[0].rows, 'row')} a step on {counted(plan.configs[0].num_warps, 'warp')}"
+    ),
     "warp size": lambda plan: str(plan.warp_size),
 }
 

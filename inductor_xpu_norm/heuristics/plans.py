@@ -14,6 +14,10 @@ def next_power_of_2(number: float) -> int:
     return 1 << (max(1, math.ceil(number)) - 1).bit_length()
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 @dataclass(frozen=True)
 class LaunchConfig:
     rows: int  # in one step of a program
@@ -96,10 +100,11 @@ class Plan:
 
     def __str__(self) -> str:
         config = self.configs[0]
-        return (
-            f"{self.name}: {config.rows} x ({self.tiles} x {self.tile_width}), "
-            f"{config.num_warps} warps of {self.warp_size}"
-            + (f", {self.chunks} programs a row" if self.chunks > 1 else "")
-            + (f", {self.programs} programs" if self.programs else "")
-            + (", large GRF" if self.registers.large_grf else "")
+        parts = (
+            f"{counted(config.rows, 'row')} a step in {counted(self.tiles, 'tile')} of {self.tile_width} columns",
+            f"{counted(config.num_warps, 'warp')} of {self.warp_size} lanes",
+            self.chunks > 1 and f"{self.chunks} programs a row",
+            self.programs and counted(self.programs, "program"),
+            self.registers.large_grf and "large register file",
         )
+        return f"{self.name}: {', '.join(part for part in parts if part)}"

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
-from torch._inductor import ir, metrics
+from torch._inductor import ir, lowering, metrics
 from torch._inductor.codecache import code_hash, get_path
 from torch._inductor.codegen.common import WorkspaceArg, WorkspaceZeroMode
 from torch._inductor.codegen.triton import TritonScheduling
@@ -24,6 +24,10 @@ from .inplace import reusable_inputs
 from .render import KERNEL_NAME, Launch, Rendering, render, render_together
 
 _MAX_FINISHED_TOGETHER = 16  # each brings its own pointers; this keeps the arguments under OpenCL's minimum of 1 KB
+_NO_WORK = {
+    getattr(torch.ops.aten, name).default
+    for name in ("convolution", "convolution_backward", "mm", "addmm", "bmm", "_unsafe_view")
+}
 
 
 @dataclass(frozen=True)
@@ -150,8 +154,6 @@ def _direction(planned: PlannedGroup) -> str:
 
 def _decision(planned: PlannedGroup, environment: KernelEnvironment, rendering: Rendering) -> decisions.Templated:
     program, hint = planned.program, V.graph.sizevars.optimization_hint
-    origins = sorted({origin for node in planned.group.nodes for origin in node.node.get_origins()})
-    spellings = (origin.meta.get("original_aten", origin.target) for origin in origins if origin.op == "call_function")
     buffers = {each.name: V.graph.try_get_buffer(each.value) for each in program.arguments if each.is_pointer}
     sizes = [
         program.rows_size,
@@ -161,7 +163,7 @@ def _decision(planned: PlannedGroup, environment: KernelEnvironment, rendering: 
     return decisions.Templated(
         norms=planned.norms,
         direction=_direction(planned),
-        neighbours=tuple(dict.fromkeys(getattr(op, "__name__", str(op)).split(".")[0] for op in spellings)),
+        neighbours=_ops_in(planned),
         profile=planned.profile,
         problem=planned.problem,
         plan=planned.plan,
@@ -171,6 +173,16 @@ def _decision(planned: PlannedGroup, environment: KernelEnvironment, rendering: 
         buffer_sizes={name: hint(_storage_size(buffer)) for name, buffer in buffers.items()},
         size_hints={s: hint(s) for size in sizes if isinstance(size, sympy.Expr) for s in size.free_symbols},
     )
+
+
+def _ops_in(planned: PlannedGroup) -> tuple[str, ...]:
+    """A node's origins also name views, and library calls beside it such as a convolution."""
+    origins = sorted({origin for node in planned.group.nodes for origin in node.node.get_origins()})
+    ops = (origin.meta.get("original_aten", origin.target) for origin in origins if origin.op == "call_function")
+    own = (
+        op for op in ops if op not in lowering.fallbacks and op not in _NO_WORK and not getattr(op, "is_view", False)
+    )
+    return tuple(sorted({getattr(op, "__name__", str(op)).split(".")[0] for op in own}))
 
 
 def _storage_size(buffer: ir.IRNode) -> sympy.Expr:

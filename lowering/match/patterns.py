@@ -266,10 +266,17 @@ def _reduces_like(node: Node, found: Found) -> bool:
     return all(statically_known_true(shape[dim] == 1) for dim in set(_dims(node)) ^ set(found.norm.dims))
 
 
-def _whereabouts(node: Node) -> tuple[str, str]:
-    """The module's path, and the innermost source line outside torch."""
+def module_ids(node: Node) -> tuple[int, ...]:
+    """Of the modules around `node`, the innermost last. Dynamo keys a second call of one as "id@1"."""
+    keys = (key.partition("@")[0] for key in node.meta.get("nn_module_stack", {}))
+    return tuple(int(key) for key in keys if key.isdecimal())
+
+
+def _whereabouts(node: Node) -> tuple[str, tuple[int, ...], str]:
+    """The module's path and ids, and the innermost source line outside torch."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
-    module = re.sub(r"^L\['\w+'\]\.?|_modules\['|'\]", "", stack[-1][0]) if stack else ""
+    names = re.findall(r"\w+", stack[-1][0].partition("]")[2]) if stack else []  # after L['self']
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
     outside = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + os.sep)]
-    return module, ":".join((outside or frames)[-1]) if frames else ""
+    path = ".".join(name for name in names if name not in ("_modules", "__dict__"))
+    return path, module_ids(node), ":".join((outside or frames)[-1]) if frames else ""

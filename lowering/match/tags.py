@@ -26,6 +26,7 @@ class Norm:
     shape: tuple[str, ...]
     dims: tuple[int, ...]
     module: str
+    module_ids: tuple[int, ...]
     source: str
     group_rows: int = 1  # the channels that share a statistic, each of which is a row
     reduces: Reduces = Reduces.ROW

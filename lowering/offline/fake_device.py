@@ -105,3 +105,21 @@ def move_graph(module: GraphModule, example_inputs: Sequence[Any], device: torch
         node.meta["val"] = tree_map_only(torch.Tensor, lambda fake: _moved(fake, device), node.meta["val"])
     module.recompile()
     return [node.meta["val"] for node in placeholders]
+
+
+def as_on_the_cpu(module: GraphModule, example_inputs: Sequence[Any]) -> tuple[GraphModule, Sequence[Any]]:
+    """A graph of Dynamo's on the meta device, with fake CPU tensors for inputs. Any other is left as it is."""
+    if not any(isinstance(each, torch.Tensor) and each.is_meta for each in example_inputs):
+        return module, example_inputs
+    cpu, inputs = torch.device("cpu"), []
+    for each in (each for each in module.modules() if isinstance(each, GraphModule)):
+        for node in each.graph.nodes:
+            node.args, node.kwargs = tree_map_only(torch.device, lambda _: cpu, (node.args, node.kwargs))
+        each.recompile()
+    for example in example_inputs:
+        if isinstance(example, torch.Tensor):
+            with torch._guards.TracingContext.get().fake_mode:
+                fake = torch.empty_strided(example.shape, example.stride(), dtype=example.dtype, device=cpu)
+            example = fake.requires_grad_(example.requires_grad)
+        inputs.append(example)
+    return module, inputs

@@ -185,12 +185,13 @@ def test_warps_grow_with_the_live_tile():
 
 
 def test_the_large_register_file_is_asked_for_only_by_a_tile_that_needs_it():
-    for problem in (Problem.forward("rms_norm", 65536, 128, 2), backward(65536, 128), backward(65536, 16384)):
-        chosen = candidates(MAX, problem, "resident")[0]
-        small = chosen.registers.per_lane // (1 + chosen.registers.large_grf)
-        assert chosen.registers.large_grf == (registers_needed(MAX, problem, chosen, chosen.configs[0]) > small)
+    problem = backward(65536, 4096)
+    plans = candidates(MAX, problem, "resident")
+    assert {each.registers.large_grf for each in plans} == {False, True}
+    for each in plans:
+        small = each.registers.per_lane // (1 + each.registers.large_grf)
+        assert each.registers.large_grf == (registers_needed(MAX, problem, each, each.configs[0]) > small)
     assert not plan(MAX, Problem.forward("rms_norm", 65536, 128, 2)).registers.large_grf
-    assert chosen.registers.large_grf
 
 
 def test_the_model_charges_for_barriers():
@@ -234,6 +235,7 @@ def xpu(**changes):
     properties = {
         "name": "Intel(R) Graphics",
         "device_id": 0x0BD5,
+        "architecture": 0x9900000000000000,  # SYCL's "unknown"
         "gpu_subslice_count": 56,
         "gpu_eu_count": 448,
         "sub_group_sizes": [16, 32],
@@ -253,6 +255,28 @@ def test_an_unknown_intel_gpu_gets_a_safe_profile():
     assert (meteor_lake.register_bytes, meteor_lake.warp_sizes, meteor_lake.has_fp64) == (32, (16, 32), False)
     assert xpu(device_id=1).register_bytes == 64
     assert plan(meteor_lake, backward(65536, 768)).programs <= meteor_lake.engines * 8
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cores", "family", "bandwidth"),
+    [
+        (0x30F000700, 128, "pvc", 3276),
+        (0x30DC00800, 8, "dg2", 140),
+        (0x311C00400, 4, "mtl", 120),
+        (0x500800000, 30, "bmg", 684),
+        (0x501000400, 7, "lnl", 136),
+        (0x780400100, 4, "ptl", 154),
+    ],
+)
+def test_an_unlisted_intel_gpu_gets_its_family(architecture, cores, family, bandwidth):
+    profile = xpu(device_id=1, architecture=architecture, gpu_subslice_count=cores, gpu_eu_count=8 * cores)
+    assert (profile.architecture, profile.bandwidth_gbs) == (family, bandwidth)
+    assert 2**17 * cores < profile.cache_bytes < 2**22 * cores
+
+
+def test_an_unknown_name_suggests_the_nearest():
+    with pytest.raises(ValueError, match="The nearest is arc-a750"):
+        heuristics.profile_named("Intel Arc A750E")
 
 
 def test_an_unknown_nvidia_gpu_gets_a_profile_from_its_properties():
