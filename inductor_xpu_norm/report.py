@@ -46,15 +46,31 @@ class NormReport:
     def is_ours(self) -> bool:
         return bool(self.forward or self.backward) and not self.left_to_stock
 
-    def lines(self) -> Iterator[str]:
-        for direction, kernel in (("forward", self.forward), ("backward", self.backward)):
-            if kernel:
-                yield f"{direction}: {kernel.summary}"
-                yield f"  ops: {', '.join(kernel.neighbours)}"
-            if kernel and kernel.stores_only_statistics:
-                yield "  It stores only statistics. A stock kernel reads the input again to apply them."
-        if self.left_to_stock:
-            yield f"left to stock: {self.left_to_stock}"
+    @property
+    def likeness(self) -> tuple[Any, ...]:
+        """What the same norm of every layer has in common."""
+        kernels = (each and (each.summary, each.stores_only_statistics) for each in (self.forward, self.backward))
+        return _without_numbers(self.module), self.source_line, self.op, self.shape, self.left_to_stock, *kernels
+
+
+def _without_numbers(path: str) -> str:
+    return re.sub(r"\b\d+\b", "*", path)
+
+
+def _entry(alike: list[NormReport]) -> Iterator[str]:
+    norm, calls = alike[0], sum(each.calls for each in alike)
+    path = _without_numbers(norm.module) if len(alike) > 1 else norm.module
+    what = filter(None, [f"{norm.op} {'x'.join(norm.shape)}".strip(), os.path.basename(norm.source_line)])
+    yield ""
+    yield f"{path}: " * bool(path) + ", ".join(what) + f" ({calls} times)" * (calls > 1)
+    for direction in ("forward", "backward"):
+        if kernel := getattr(norm, direction):
+            yield f"  {direction}: {kernel.summary}"
+            yield f"    ops: {', '.join(sorted({op for each in alike for op in getattr(each, direction).neighbours}))}"
+        if kernel and kernel.stores_only_statistics:
+            yield "    It stores only statistics. A stock kernel reads the input again to apply them."
+    if norm.left_to_stock:
+        yield f"  left to stock: {norm.left_to_stock}"
 
 
 @dataclass(frozen=True)
@@ -95,21 +111,14 @@ class Report:
     def __str__(self) -> str:
         if not self.norms:
             return "No norm was found in the compiled graphs."
-        alike: dict[tuple[str, ...], list[NormReport]] = {}
+        alike: dict[tuple[Any, ...], list[NormReport]] = {}
         for norm in self.norms:
-            what = ", ".join(
-                filter(None, [f"{norm.op} {'x'.join(norm.shape)}".strip(), os.path.basename(norm.source_line)])
-            )
-            alike.setdefault((re.sub(r"\b\d+\b", "*", norm.module), what, *norm.lines()), []).append(norm)
+            alike.setdefault(norm.likeness, []).append(norm)
         ours, total = sum(norm.calls for norm in self.norms if norm.is_ours), sum(norm.calls for norm in self.norms)
-        text = [f"{ours} of {total} norms run as our kernels."]
-        for (pattern, what, *lines), norms in alike.items():
-            calls, path = sum(norm.calls for norm in norms), pattern if len(norms) > 1 else norms[0].module
-            text += [
-                "",
-                f"{path}: " * bool(path) + what + f" ({calls} times)" * (calls > 1),
-                *(f"  {line}" for line in lines),
-            ]
+        text = [
+            f"{ours} of {total} norms run as our kernels.",
+            *(line for each in alike.values() for line in _entry(each)),
+        ]
         return "\n".join(textwrap.fill(line, _COLUMNS, subsequent_indent=" " * 6) for line in text)
 
     __repr__ = __str__

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 import torch._functorch.config
 from harness import launches
-from torch._inductor.scheduler import NopKernelSchedulerNode, Scheduler
+from torch._inductor.scheduler import ForeachKernelSchedulerNode, NopKernelSchedulerNode, Scheduler
 from torch._inductor.virtualized import V
 
 import inductor_xpu_norm
@@ -17,6 +17,8 @@ def moved(function, inputs, enabled, **options):
     total, stock = 0, Scheduler._codegen
 
     def count(scheduler, node):
+        if isinstance(node, ForeachKernelSchedulerNode):  # the parts of a combo kernel share no load
+            return sum(count(scheduler, each) for each in node.snodes)
         own, members = node.get_buffer_names(), {each.get_name() for each in node.get_nodes()}
         read = {dep.name for each in node.get_nodes() for dep in each.read_writes.reads} - own
         written = {name for name in own if not scheduler.can_buffer_be_removed_through_fusion(name, members)}

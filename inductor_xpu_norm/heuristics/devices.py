@@ -42,12 +42,12 @@ _INTEL = Compiler(
     look_ahead=0.5,
     streamed=1,
     keeps_packed=True,
-    address=0.2,
+    address=0.25,
     row_value=0.6,
     early_load=0.8,
     costly_op=0.4,
-    second_layout=1.6,
-    hoisted=12,
+    second_layout=2,
+    hoisted=20,
 )
 
 

@@ -73,10 +73,11 @@ class Looped(Strategy):
 
     def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
         compiler, early_tiles = profile.compiler, plan.unroll * (1 + plan.prefetch) - 1
+        early_load = compiler.early_load * (4 if problem.dynamic_width else 1)  # each element has its own address
         kept = (
             max(*problem.row_reductions, problem.column_sums)
             + problem.column_values
-            + early_tiles * sum(size / 4 + compiler.early_load for size in problem.loads)
+            + early_tiles * sum(size / 4 + early_load for size in problem.loads)
             + problem.is_transposing * compiler.second_layout
         )
         in_flight, scalars = (

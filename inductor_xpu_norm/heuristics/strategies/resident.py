@@ -138,5 +138,5 @@ class Reread(Resident):
     def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
         # Compilers pull the loads of later tiles forward, far enough to spill with anything but the most registers.
         roomiest = register_modes(profile, draft.warp_size)[-1]
-        if fits(roomiest, draft.configs[0], 0):
+        if draft.warp_size == min(profile.warp_sizes) and fits(roomiest, draft.configs[0], 0):
             yield from super().grids(profile, problem, replace(draft, registers=roomiest))
