@@ -28,7 +28,7 @@ def problem_from(record: dict[str, Any]) -> Problem:
 
 
 def profile_from(record: dict[str, Any]) -> DeviceProfile:
-    return DeviceProfile(**_frozen(record) | {"compiler": Compiler(**record["compiler"])})
+    return dataclasses.replace(DeviceProfile(**_frozen(record)), compiler=Compiler(**record["compiler"]))
 
 
 def plan_from(fields: list[str], record: list[Any]) -> Plan:

@@ -97,7 +97,8 @@ def _weights(program: RowProgram) -> int:
 
 
 def _crossings(phase: tuple[Reduction, ...]) -> list[int]:
-    return [each for kind, count in collections.Counter(map(type, phase)).items() for each in kind.crossings(count)]
+    kinds = collections.Counter(type(each) for each in phase)
+    return [each for kind, count in kinds.items() for each in kind.crossings(count)]
 
 
 def _live_values(program: RowProgram) -> int:
