@@ -20,7 +20,7 @@ _NOISE = 0.02  # errors beyond it count ever less, and modelled times within it 
 # The weights of the objective's terms, against the error within a problem
 _LEVEL = 0.05  # a problem's common error changes no choice, but keeps the times meaningful
 _REGRET, _SQUARED_REGRET = 0.5, 3.0
-_PRIOR = 3e-4  # holds a constant that the data says nothing about near its start
+_PRIOR = 5e-3  # holds a constant that the data says nothing about near its start
 
 
 @dataclass(frozen=True)

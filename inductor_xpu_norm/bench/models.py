@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -119,25 +120,30 @@ class ModelJob:
         compiled = torch.compile(model.to(worker.device).train(self.training), dynamic=False)
         inputs = {name: tensor.to(worker.device) for name, tensor in inputs.items()}
 
-        def step() -> Tensor:
+        def step(forward: Callable[..., Any] = compiled) -> Tensor:
             model.zero_grad()
             with (
                 torch.autocast(worker.device.type, torch.bfloat16, enabled=autocast),
                 torch.set_grad_enabled(self.training),
             ):
-                output = compiled(**inputs)
+                output = forward(**inputs)
             output = output if isinstance(output, Tensor) else output[0]
             if self.training:
                 output.backward(output.detach())
             return output
 
-        torch.manual_seed(1)
+        def sampled(forward: Callable[..., Any]) -> list[list[float]]:
+            torch.manual_seed(1)
+            output = _sample(step(forward), 4096)
+            gradients = (each.grad for each in model.parameters() if each.grad is not None)
+            return [output, [value for each in gradients for value in _sample(each, 64)]]
+
         with config.patch(enabled=self.peer == "plugin"), decisions.uncached(), decisions.recording() as made:
-            samples = [step(), *(each.grad for each in model.parameters() if each.grad is not None)]
+            samples = sampled(compiled)
         facts = {
             "compile_s": worker.compile_seconds,
-            "output": _sample(samples[0], 4096),
-            "gradients": [value for each in samples[1:] for value in _sample(each, 64)],
+            "samples": samples,
+            "eager_samples": sampled(model),
             "norms": sum(isinstance(each, decisions.Matched) for each in made),
             "left_to_stock": sum(not isinstance(each, decisions.Templated) and bool(each.declined) for each in made),
         }
@@ -159,11 +165,23 @@ def _sample(tensor: Tensor, count: int) -> list[float]:
     return tensor.detach().take(places[: tensor.numel()].to(tensor.device)).tolist()
 
 
+def _distances(first: list[list[float]], second: list[list[float]]) -> list[float]:
+    """Of the outputs, and of the gradients if there are any. Results that are all zero give NaN, a mismatch."""
+    pairs = [(torch.tensor(ours), torch.tensor(theirs)) for ours, theirs in zip(first, second, strict=True) if theirs]
+    return [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in pairs]
+
+
 def compare(plugin: Result, stock: Result) -> None:
-    """Replace the samples in both results by their distance, and mark the plugin's if that is a mismatch."""
-    samples = [[torch.tensor(each.pop(key, [])) for each in (plugin, stock)] for key in ("output", "gradients")]
-    if "error" not in plugin and "error" not in stock:
-        # Results that are all zero show nothing. They give NaN, which is a mismatch.
-        distances = [(ours - theirs).norm() / theirs.norm() for ours, theirs in samples if len(theirs)]
-        plugin["relative_error"] = torch.stack(distances).max().item()
-        plugin["mismatch"] = not plugin["relative_error"] <= _TOLERANCE
+    """Replace the samples in both results by their distances, and mark the plugin's if that is a mismatch."""
+    (ours, _), (stocks, eagers) = (
+        [each.pop(key, []) for key in ("samples", "eager_samples")] for each in (plugin, stock)
+    )
+    if "error" in plugin or "error" in stock:
+        return
+    distances, stock["distances_from_eager"] = _distances(ours, stocks), _distances(eagers, stocks)
+    # A deep ReLU network's gradients magnify rounding, as eager shows. With dropout eager draws other masks.
+    spreads = stock["distances_from_eager"] if stock["distances_from_eager"][0] <= _TOLERANCE else [0, 0]
+    plugin["relative_error"] = max(distances)
+    plugin["mismatch"] = not all(
+        each <= max(_TOLERANCE, spread) for each, spread in zip(distances, spreads, strict=False)
+    )

@@ -42,7 +42,8 @@ class OfflineBackend:
     def __call__(self, module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Any:
         if any(isinstance(each, torch.Tensor) and each.device.type != "cpu" for each in example_inputs):
             raise RuntimeError("the offline backend takes CPU tensors; on a GPU, use backend='inductor'")
-        patches: dict[str, Any] = {"fx_graph_cache": False, "fx_graph_remote_cache": False}  # unless the options ask for them
+        # No caches, unless the options ask for them
+        patches: dict[str, Any] = {"fx_graph_cache": False, "fx_graph_remote_cache": False}
         patches |= torch._inductor.list_mode_options(settings.get("mode") or "default") | (
             settings.get("options") or {}
         )

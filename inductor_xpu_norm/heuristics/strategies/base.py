@@ -18,6 +18,7 @@ from ..registers import Footprint, shared_bytes_needed
 from ..schedules import Extent, Kernel, Schedule, Size
 from . import column_sums
 
+_SECTOR_BYTES = 32  # where rows are the contiguous axis, a step that takes less wastes the rest
 _MANY = 2**20  # steps; each launch cuts the grid down to those that there are
 
 
@@ -94,7 +95,10 @@ class Strategy(abc.ABC):
     def configs(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[LaunchConfig]:
         """Shapes of a step in which every lane has work of its own."""
         most_rows = next_power_of_2(self._slots(problem, problem.rows / problem.segments))
-        least_rows = max(next_power_of_2(problem.group_rows) * self.holds_groups, min(8, most_rows) * draft.strided)
+        in_a_run = 8 if problem.is_transposing else _SECTOR_BYTES // max(2, min(problem.loads, default=4))
+        least_rows = max(
+            next_power_of_2(problem.group_rows) * self.holds_groups, min(in_a_run, most_rows) * draft.strided
+        )
         for warps, bits in itertools.product(rules.warp_counts(profile, draft.warp_size), range(9)):
             if not 1 <= (in_tile := 2**bits * draft.tile_width / (warps * draft.warp_size)) <= 64:
                 continue

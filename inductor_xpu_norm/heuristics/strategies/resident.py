@@ -44,6 +44,7 @@ class Resident(Strategy):
             kept = problem.column_sums * (plan.sum_stages == 2) + problem.column_values * (1 if plan.hoist else 0.4)
         else:  # in a single step, early weights stay packed, and the compiler loads late ones early anyway
             kept = 0.25 + len(problem.row_reductions) / 4 + (plan.hoist + 1) * problem.column_values / 8
+        kept += max(0, sum(problem.loads) / 4 - problem.live_values - 1)  # all loads go first, a pooling's too
         return Footprint(plan.tiles, plan.tiles * (kept + plan.prefetch * sum(problem.loads) / 4))
 
     def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
