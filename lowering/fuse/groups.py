@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import sympy
@@ -25,6 +25,7 @@ from .placements import Access, LoopNest, Placement, Role, possible_placements
 MAX_PLACEMENTS = 64  # Inductor's own `max_fusion_size`
 MAX_COLUMN_SUMS = 6  # each takes a register for every element of the tile
 MIN_SEGMENT_ROWS = 32  # with fewer, each segment's partials are a large part of the traffic
+STENCIL = 4  # a pooling reads one tensor this often, and would do so again in each pass over an image
 MAX_TRANSPOSED_WIDTH = 1024  # beyond it a tile holds too few rows to fill a cache line of a transpose
 
 
@@ -130,6 +131,9 @@ class RowGroup:
                 yield ours, other, theirs
 
     def _pays(self, placement: Placement) -> bool:
+        loads = Counter(access.buffer for access in set(placement.accesses) if not access.is_store)
+        if self.over_positions and not norm_of(placement.loop.nodes[0]) and max(loads.values(), default=0) >= STENCIL:
+            return False
         if self._transposes(placement) and not (self.over_positions or self._transposes(self.placements[0])):
             width = V.graph.sizevars.optimization_hint(self.space.width)
             if width > MAX_TRANSPOSED_WIDTH:

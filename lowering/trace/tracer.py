@@ -232,6 +232,9 @@ class _Tracer(WrapperHandler):
     def indirect_indexing(
         self, value: CSEVariable, size: sympy.Expr, check: bool = True, wrap_neg: bool = True
     ) -> sympy.Symbol:
+        # Offsets are computed in the type of their terms, and a pooling's positions come as int8.
+        if value.dtype.itemsize < (dtype := self._printer.get_index_dtype_as_torch_dtype()).itemsize:
+            value = self._define(f"{value}.to({triton_type(dtype)})", dtype)
         if wrap_neg:
             value = self._define(f"tl.where({value} < 0, {value} + ({self._print(size)}), {value})", value.dtype)
         symbol = sympy_index_symbol(str(value))

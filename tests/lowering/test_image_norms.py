@@ -1,6 +1,7 @@
 """GroupNorm, InstanceNorm and BatchNorm: spellings, layouts, neighbours, and inputs that broke other kernels."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from inductor_xpu_norm import config
 from inductor_xpu_norm.lowering import decisions
+from inductor_xpu_norm.lowering.fuse import groups
 
 
 def image(*shape, last=False, dtype=torch.float32, grad=True):
@@ -225,3 +227,16 @@ def test_one_compilation_serves_every_image_size(norm, last):
             compare(marked, norm, operands(*shape, last=last), slack=2)
     assert counter.frame_count == 1
     assert [kernel.problem.passes for kernel in Compiled(made).kernels] == [2, 2], "each kernel holds its whole norm"
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_a_max_pool_of_a_wide_image(is_fused):
+    """Its gradient finds the maximum by an int8 position, which times the image's width is beyond that type."""
+
+    def function(x, w, b):
+        return F.max_pool2d(F.relu(batch(x, w, b)), 3, 2, 1)
+
+    with mock.patch.object(groups, "STENCIL", 99 if is_fused else groups.STENCIL):
+        outcome = check(function, *operands(2, 4, 4, 112))
+    is_gather = torch.__version__ < "2.12"  # later releases may scatter
+    assert ("max_pool2d_with_indices_backward" in outcome.kernels[1].neighbours) == is_fused or not is_gather

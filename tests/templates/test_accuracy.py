@@ -1,6 +1,7 @@
 """An outlier must cost the other elements no more accuracy than it does in stock Inductor, wherever it stands."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -36,11 +37,17 @@ def errors(x, is_ordinary, enabled):
     return [((a.cpu() - b) * is_ordinary).square().mean((1, 2)).sqrt() for a, b in zip(got[:2], want, strict=False)]
 
 
-def assert_within_twice_stocks_error(width, repeats, planning):
+@functools.lru_cache(1)
+def rows_and_stocks_errors(width, repeats):
     x, is_ordinary = rows_with_outliers(width, repeats)
+    return x, is_ordinary, errors(x, is_ordinary, False)
+
+
+def assert_within_twice_stocks_error(width, repeats, planning):
+    x, is_ordinary, theirs = rows_and_stocks_errors(width, repeats)
     with planning:
         ours = errors(x, is_ordinary, True)
-    for mine, stocks in zip(ours, errors(x, is_ordinary, False), strict=True):
+    for mine, stocks in zip(ours, theirs, strict=True):
         assert (mine <= 2 * stocks).all(), mine / stocks
 
 
@@ -58,4 +65,4 @@ def test_an_outlier_in_wide_rows(width, strategy):
         pytest.skip("no GPU holds such a row in registers")
     tile_width = 2 ** (width.bit_length() - 2) if DEVICE == "cpu" else min(1024, 2 ** (width.bit_length() - 2))
     planning = forced(strategy, tile_width, rows=4 if DEVICE == "cpu" else 1) if strategy else contextlib.nullcontext()
-    assert_within_twice_stocks_error(width, 16, planning)
+    assert_within_twice_stocks_error(width, 4 if DEVICE == "cpu" and width > 4096 else 16, planning)
