@@ -6,6 +6,7 @@ import argparse
 import dataclasses
 import importlib.util
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,11 +54,14 @@ def read(path: Path) -> list[Swept]:
             for row in report["rows"]
             if "error" not in row
         ]
+        modelled = [planner.score(profile, each.problem, plan) for each in swept for plan in each.plans]
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, LookupError, TypeError, ArithmeticError, AttributeError) as error:
         raise ValueError(f"{path} is not what this version's `bench --sweep --json` writes ({error!r})") from None
-    if not swept or not all(len(each.plans) == len(each.microseconds) and min(each.microseconds) > 0 for each in swept):
+    times = [*modelled, *(time for each in swept for time in each.microseconds)]
+    is_whole = swept and all(len(each.plans) == len(each.microseconds) > 0 for each in swept)
+    if not is_whole or not all(0 < time < math.inf for time in times):
         raise ValueError(f"{path} lacks a positive time for each candidate")
     return swept
 

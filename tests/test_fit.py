@@ -44,3 +44,13 @@ def test_records_keep_everything_but_the_costs():
     stored = json.loads(json.dumps([records.of(profile), records.of(problem), records.of_plan(plan)]))
     assert records.profile_from(stored[0]) == profile and records.problem_from(stored[1]) == problem
     assert records.plan_from(records.PLAN_FIELDS, stored[2]) == plan
+
+
+@pytest.mark.parametrize(("key", "value"), [("rows", None), ("width", "wide"), ("rows", 0), ("loads", [])])
+def test_a_damaged_sweep_is_refused_by_name(tmp_path, capsys, key, value):
+    report = json.loads(SWEEPS[0].read_text())
+    report["rows"][0]["problem"][key] = value
+    report["rows"][0]["us"][0] = float("inf")
+    (tmp_path / "sweep.json").write_text(json.dumps(report))
+    assert main(["fit", str(tmp_path / "sweep.json")]) == 2
+    assert "sweep.json" in capsys.readouterr().err

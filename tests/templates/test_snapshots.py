@@ -19,7 +19,7 @@ CASES = {
     "mixed_dtypes": ("ln_amp 600x256 fp32", "arc-a770"),
     "per_sample": ("adaln 4x64x128", "max-1550"),
     "strided": ("ln_nchw 2x32x16x16", "h100"),
-    "looped": ("ln 400x70000", "max-1550"),
+    "looped": ("ln 2048x16384", "max-1550"),
     "group_split": ("conv_gn_silu 2x320x64x64 fp16 cl", "arc-b580"),
     "group_resident": ("gn_silu 64x128x8x8", "h100"),
     "batch": ("bn_relu 32x64x28x28 cl", "h100"),
