@@ -43,8 +43,8 @@ def default_numerics() -> dict[str, Any]:
 
 
 def group_norm_keeps_layout(device_type: str) -> bool:
-    """Whether a channels-last GroupNorm stays so. Checked in 2.11 and 2.16."""
-    return device_type == "cuda" and torch.__version__ >= "2.14"
+    """Whether a channels-last GroupNorm stays so."""
+    return device_type == "cuda" and torch.__version__ >= "2.15"
 
 
 def usable(profile: DeviceProfile) -> DeviceProfile:

@@ -78,7 +78,7 @@ class Looped(Strategy):
             max(*problem.row_reductions, problem.column_sums)
             + problem.column_values
             + early_tiles * sum(size / 4 + early_load for size in problem.loads)
-            + problem.is_transposing * compiler.second_layout
+            + problem.is_transposing * compiler.second_layout * (1 + problem.dynamic_width)
         )
         in_flight, scalars = (
             1 if problem.column_sums else compiler.streamed,
