@@ -166,7 +166,7 @@ def forced(name, tile_width=32, programs=3, rows=None, chunks=2, folds=None, pre
             configs=(heuristics.LaunchConfig(step, 1),),
             programs=programs,
             registers=heuristics.RegisterMode(255, 8),
-            finishing=heuristics.FinishConfig(2, 1, 16),
+            finishing=heuristics.FinishConfig(2, 1, max(16, tile_width // 16)),
             segment_finishing=heuristics.FinishConfig(1, 1, 32),
             hoist=name == "resident",
             prefetch=name in ("resident", "looped") if prefetch is None else prefetch,

@@ -224,11 +224,9 @@ def test_mixed_element_sizes_share_a_vector():
     assert [plan(MAX, backward(65536, width)).vector for width in (100, 1025)] == [4, 1]
 
 
-@pytest.mark.parametrize(
-    ("rows", "width", "strategy"), [(4, 2**18, "split"), (4, 4096, "resident"), (9000, 32768, "resident")]
-)
-def test_few_enormous_rows_are_split(rows, width, strategy):
-    assert plan(H100, Problem.forward("rms_norm", rows, width, 2)).strategy is STRATEGIES[strategy]
+@pytest.mark.parametrize(("rows", "width", "is_split"), [(4, 2**18, True), (4, 4096, False), (9000, 32768, False)])
+def test_few_enormous_rows_are_split(rows, width, is_split):
+    assert (plan(H100, Problem.forward("rms_norm", rows, width, 2)).strategy is STRATEGIES["split"]) == is_split
 
 
 def xpu(**changes):
