@@ -93,7 +93,7 @@ def _check_devices() -> Iterator[str]:
     for device in devices:
         properties = torch.get_device_module(device).get_device_properties(device)
         profile = profiles.profile_of(device)
-        driver = getattr(properties, "driver_version", f"for CUDA {torch.version.cuda}")
+        driver = profiles.driver_of(device)
         print(f"{device}: {properties.name}, driver {driver}; profile {profile.name}, {profile.cores} cores")
         outcome = selfcheck.verdict(device, again=True)
         print(f"{device}: self-check {outcome}")

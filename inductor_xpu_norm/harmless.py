@@ -12,6 +12,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 
+def module_of(model: Callable[..., Any]) -> torch.nn.Module:
+    """`model`, or the owner of a bound method such as a VAE's `decode`. For a plain function, an empty module."""
+    owner = getattr(model, "__self__", model)
+    return owner if isinstance(owner, torch.nn.Module) else torch.nn.Module()
+
+
 class _CopyingAnyTensor(TorchFunctionMode):
     """`deepcopy` refuses a tensor that has a history."""
 
@@ -38,8 +44,7 @@ def own_copies(arguments: Any) -> Any:
 @contextlib.contextmanager
 def keeping_state(model: Callable[..., Any]) -> Iterator[None]:
     """A forward in training mode updates running statistics, and draws random numbers."""
-    owner = getattr(model, "__self__", model)
-    buffers = [(each, each.clone()) for each in owner.buffers()] if isinstance(owner, torch.nn.Module) else []
+    buffers = [(each, each.clone()) for each in module_of(model).buffers()]
     try:
         with torch.random.fork_rng():
             yield

@@ -44,6 +44,11 @@ def gpus() -> list[torch.device]:
     return list(filter(is_supported, devices))
 
 
+def driver_of(device: torch.device) -> str:
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return str(getattr(properties, "driver_version", f"for CUDA {torch.version.cuda}"))
+
+
 def profile_of(device: torch.device) -> DeviceProfile:
     return _offline.get() or _queried(device)
 

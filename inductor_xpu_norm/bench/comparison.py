@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from .. import config
 from ..autoload import install
-from ..harmless import keeping_state, own_copies
+from ..harmless import keeping_state, module_of, own_copies
 from ..lowering import profiles
 from ..printing import format_table
 from . import sharing, steps
@@ -105,8 +105,7 @@ def compare(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Compari
     if not install():
         raise RuntimeError("the plugin does not support this torch; `inductor-xpu-norm doctor` says more")
     model = getattr(model, "_orig_mod", model)
-    owner = getattr(model, "__self__", model)
-    parameters = [*owner.parameters()] if isinstance(owner, torch.nn.Module) else []
+    parameters = [*module_of(model).parameters()]
     device = _device_of([*_tensors((inputs, keywords)), *parameters])
     torch._dynamo.reset()
     try:

@@ -143,7 +143,7 @@ class ModelJob:
         facts = {
             "compile_s": worker.compile_seconds,
             "samples": samples,
-            "eager_samples": sampled(model),
+            "eager_samples": sampled(model) if self.peer == "stock" else [],
             "norms": sum(isinstance(each, decisions.Matched) for each in made),
             "left_to_stock": sum(not isinstance(each, decisions.Templated) and bool(each.declined) for each in made),
         }

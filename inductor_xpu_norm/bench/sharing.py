@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .. import __version__
+from ..lowering import profiles
 from ..printing import format_table
 
 
@@ -19,7 +20,7 @@ def environment(device: torch.device) -> dict[str, Any]:
 
     properties = torch.get_device_module(device).get_device_properties(device)
     versions = {
-        "driver": str(getattr(properties, "driver_version", f"for CUDA {torch.version.cuda}")),
+        "driver": profiles.driver_of(device),
         "torch": str(torch.__version__),
         "triton": triton.__version__,
         "inductor-xpu-norm": __version__,

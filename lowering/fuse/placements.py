@@ -142,16 +142,11 @@ def possible_placements(loop: LoopNest, space: RowSpace, known: Iterable[Access]
                 yield space.unflatten(flat, kept)
         else:
             in_groups = (space.group, space.member * space.width + space.column), (space.group, space.member)
-            for outer, inner in (
-                (space.row, space.column),
-                *(in_groups if is_grouped else [(space.column, space.row)]),
-            ):
+            splits = [(space.row, space.column), *(in_groups if is_grouped else [(space.column, space.row)])]
+            if (block := sympy_product(reduced)) in _BLOCKS:
+                splits += filter(None, [space.divmod(space.row * space.width + space.column, block)])
+            for outer, inner in splits:
                 first, second = space.unflatten(outer, kept), space.unflatten(inner, reduced)
-                yield None if first is None or second is None else first + second
-            if (block := sympy_product(reduced)) in _BLOCKS and (
-                parts := space.divmod(space.row * space.width + space.column, block)
-            ):
-                first, second = space.unflatten(parts[0], kept), space.unflatten(parts[1], reduced)
                 yield None if first is None or second is None else first + second
         for theirs in known:
             for ours in loop.accesses:

@@ -17,6 +17,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import counters
 from torch.fx import GraphModule
 
+from ...harmless import module_of
 from .. import decisions
 from ..match.patterns import module_ids
 from .backend import offline_backend
@@ -68,8 +69,7 @@ class _Watcher:
     def __init__(self, model: Any, device: str | None, outcome: DryRun) -> None:
         self.outcome, self._is_offline, self._graphs_run = outcome, bool(device), 0
         self._compile = offline_backend(device, execute=False) if device else torch._inductor.compile
-        owner = getattr(model, "__self__", model)  # of a bound method, such as a VAE's `decode`
-        named = [*owner.named_modules()] if isinstance(owner, nn.Module) else []
+        named = [*module_of(model).named_modules()]
         self._paths = {id(module): path for path, module in named}
         self._norms = {id(module): module for _, module in named if _is_norm(module)}
 

@@ -283,13 +283,13 @@ class _Tracer(WrapperHandler):
         return self._define(f"tl.load({address.print(operand)})", dtype, address=address)
 
     def load(self, name: str, index: sympy.Expr) -> CSEVariable:
-        real_name = V.graph.scheduler.mutation_real_name.get(name, name)
-        if pair := paired(self._space, real_name, self._normalized(index)):
+        real_name, normal_form = V.graph.scheduler.mutation_real_name.get(name, name), self._normalized(index)
+        if pair := paired(self._space, real_name, normal_form):
             mask, self._mask = self._mask, None  # both columns are in bounds
             both, self._mask = self.load(name, pair[0]), mask
             return self._define(f"of_pair({both}, {_COORDINATES[Axes.COLUMN]}, {pair[1]})", both.dtype, "of_pair")
         proved = [each for each in self._placement.accesses if each.buffer == real_name]
-        if any(each.is_paired for each in proved) and all(each.index != self._normalized(index) for each in proved):
+        if any(each.is_paired for each in proved) and all(each.index != normal_form for each in proved):
             raise Unsupported("it reads a pair of columns at an index that has no normal form", self._placement)
         if real_name in self._stored:  # the group has proved that the load names the element just stored
             value, is_per_block = self._stored[real_name]
