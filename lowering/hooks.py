@@ -25,7 +25,7 @@ from . import fallback, identity, profiles
 from .codegen import peaks
 from .codegen.batches import form_batches
 from .codegen.emit import emit
-from .match import hints, tags
+from .match import hints, rewrites, tags
 from .match.matching import match_norms
 from .scheduling import FusedNorm, form_row_groups
 from .verify import selfcheck
@@ -70,7 +70,7 @@ def hook_points() -> list[Hook]:
         Hook(codecache.FxGraphHashDetails, "__init__", key_parameters, _extend_cache_key, _may_have_tags),
         Hook(compile_fx, "fx_codegen_and_compile", compile_parameters, _compile_with_fallback, _may_have_tags),
         Hook(GraphLowering, "run", ("self args",), _hint_before),
-        Hook(GraphLowering, "run_node", ("self n",), _keep_reductions_whole),
+        Hook(GraphLowering, "run_node", ("self n",), _lower_as_hinted),
         Hook(Scheduler, "fuse_nodes", ("self nodes",), _group_before),
         Hook(Scheduler, "_codegen", ("self nodes",), _batch_before),
         Hook(TritonScheduling, "codegen_mix_order_reduction", ("self node",), _emit_ours),
@@ -129,6 +129,8 @@ def _compile_with_fallback(stock: Callable[..., Any], gm: torch.fx.GraphModule, 
     def compile_graph(has_tags: bool) -> Any:
         token = _in_tagged_graph.set(has_tags)
         try:
+            if has_tags:
+                rewrites.respell(gm)
             return stock(gm, *args, **kwargs)
         finally:
             _in_tagged_graph.reset(token)
@@ -141,11 +143,10 @@ def _hint_before(stock: Callable[..., Any], graph: GraphLowering, *args: Any) ->
     return stock(graph, *args)
 
 
-def _keep_reductions_whole(stock: Callable[..., Any], graph: GraphLowering, n: torch.fx.Node) -> Any:
-    """Inductor would split a few wide rows into two reductions, and unroll a sum over a few channels."""
-    if tags.TAG not in n.meta:
+def _lower_as_hinted(stock: Callable[..., Any], graph: GraphLowering, n: torch.fx.Node) -> Any:
+    if not (settings := hints.settings_for(n)):
         return stock(graph, n)
-    with torch._inductor.config.patch(split_reductions=False, unroll_reductions_threshold=2):
+    with torch._inductor.config.patch(settings):
         return stock(graph, n)
 
 

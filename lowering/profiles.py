@@ -13,6 +13,7 @@ from .. import heuristics
 from ..heuristics import DeviceProfile
 
 _offline: contextvars.ContextVar[DeviceProfile | None] = contextvars.ContextVar("offline_profile", default=None)
+_assumed: list[DeviceProfile] = []
 
 
 @contextlib.contextmanager
@@ -23,6 +24,16 @@ def pretending(profile: DeviceProfile) -> Iterator[None]:
         yield
     finally:
         _offline.reset(token)
+
+
+@contextlib.contextmanager
+def assuming(profile: DeviceProfile) -> Iterator[None]:
+    """Plan for a real device as if `profile` were its own. It holds on every thread: autograd has one of its own."""
+    _assumed.append(profile)
+    try:
+        yield
+    finally:
+        _assumed.pop()
 
 
 def is_offline() -> bool:
@@ -50,7 +61,7 @@ def driver_of(device: torch.device) -> str:
 
 
 def profile_of(device: torch.device) -> DeviceProfile:
-    return _offline.get() or _queried(device)
+    return _assumed[-1] if _assumed else _offline.get() or _queried(device)
 
 
 @functools.cache

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import inductor_xpu_norm
 from inductor_xpu_norm import heuristics
 from inductor_xpu_norm.heuristics.plans import next_power_of_2
-from inductor_xpu_norm.lowering import decisions
+from inductor_xpu_norm.lowering import decisions, profiles
 
 DEVICE = "xpu" if torch.xpu.is_available() else "cuda" if torch.cuda.is_available() else "cpu"
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -26,6 +26,10 @@ FLOORS = {torch.float32: 4e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 def backend(profile="h100"):
     return "inductor" if DEVICE != "cpu" else inductor_xpu_norm.offline_backend(profile)
+
+
+def profile_of_device():
+    return heuristics.PROFILES["h100"] if DEVICE == "cpu" else profiles.profile_of(torch.device(DEVICE, 0))
 
 
 def randn(*shape, dtype=torch.float32, grad=True):

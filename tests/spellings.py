@@ -109,3 +109,19 @@ LOOK_ALIKES = {
     "another_tensors_statistic": lambda x, w, b: x.sin() * rstd(x.cos()),
     "global_response": lambda x, w, b: x * (x.norm(dim=1, keepdim=True) / x.norm(dim=1, keepdim=True).mean(-1, True)),
 }
+
+
+# Interleaved rotary embeddings
+
+
+def stacked(y, cos, sin):
+    even, odd = y.unflatten(-1, (-1, 2)).unbind(-1)
+    return y * cos + torch.stack([-odd, even], -1).flatten(-2) * sin
+
+
+def assigned(y, cos, sin):
+    even, odd = y.unflatten(-1, (-1, 2)).unbind(-1)
+    turned = torch.empty_like(y)
+    turned[..., 0::2] = even * cos[..., 0::2] - odd * sin[..., 1::2]
+    turned[..., 1::2] = even * sin[..., 1::2] + odd * cos[..., 0::2]
+    return turned

@@ -35,9 +35,13 @@ def plan(profile: DeviceProfile, problem: Problem, shortlist: int | None = None)
 def candidates(profile: DeviceProfile, problem: Problem, only: str | None = None) -> list[Plan]:
     """The plans of all strategies, or of the one named, best first. Each has one config."""
     problem = as_planned(profile, problem)
-    strategies = [STRATEGIES[only]] if only else STRATEGIES.values()
+    strategies = [STRATEGIES[only]] if only and not problem.dynamic_width else STRATEGIES.values()
     allowed = [each for strategy in strategies for each, rule in screened(profile, problem, strategy) if not rule]
-    return sorted(allowed, key=lambda each: score(profile, problem, each))
+    ranked = sorted(allowed, key=lambda each: score(profile, problem, each))
+    if problem.dynamic_width:
+        general = next((each for each in ranked if each.strategy.streams), None)
+        ranked = [each if each.strategy.streams else replace(each, otherwise=general) for each in ranked if general]
+    return [each for each in ranked if only in (None, each.strategy.name)]
 
 
 def as_planned(profile: DeviceProfile, problem: Problem) -> Problem:
@@ -102,7 +106,7 @@ def _for_any_batch(profile: DeviceProfile, problem: Problem) -> Plan:
     """The order of a row's additions follows from the tile and its lanes. Here the width alone decides those."""
     model = Problem.backward("layer_norm", 2**16, problem.width, 4)
     model = replace(model, dynamic_width=problem.dynamic_width, block=problem.block)
-    resident = candidates(profile, model, "resident")
+    resident = [] if problem.dynamic_width else candidates(profile, model, "resident")
     shape = (resident or candidates(profile, replace(model, column_sums=0), "looped"))[0]
     strategy = STRATEGIES["resident" if resident else "split" if problem.column_sums else "looped"]
     draft = strategy.draft(problem, shape.tile_width, shape.warp_size)

@@ -72,6 +72,8 @@ class Plan:
     stages: int = 1  # steps that Triton keeps in flight through shared memory
     evicts_stores: bool = False  # the outputs make room in the cache for what is still to be read again
 
+    otherwise: Plan | None = None  # for the symbolic widths that the tiles do not cover, or that are less aligned
+
     @property
     def steps(self) -> int:
         return -(-self.tiles // self.unroll)
@@ -106,5 +108,6 @@ class Plan:
             self.chunks > 1 and f"{self.chunks} programs a row",
             self.programs and counted(self.programs, "program"),
             self.registers.large_grf and "large register file",
+            self.otherwise and f"{self.otherwise.name} for other widths",
         )
         return f"{self.name}: {', '.join(part for part in parts if part)}"

@@ -10,7 +10,8 @@ from .plans import FinishConfig, LaunchConfig, Plan, RegisterMode
 from .problems import Problem
 from .strategies import STRATEGIES
 
-PLAN_FIELDS = [field.name for field in dataclasses.fields(Plan)]  # there are many plans, so each is a bare list
+# There are many plans, so each is a bare list. Launches that are idle are not timed.
+PLAN_FIELDS = [field.name for field in dataclasses.fields(Plan) if field.name != "otherwise"]
 
 
 def of(value: Problem | DeviceProfile) -> dict[str, Any]:
@@ -20,7 +21,7 @@ def of(value: Problem | DeviceProfile) -> dict[str, Any]:
 
 
 def of_plan(plan: Plan) -> list[Any]:
-    return [plan.strategy.name, *dataclasses.astuple(plan)[1:]]
+    return [plan.strategy.name, *dataclasses.astuple(plan)[1 : len(PLAN_FIELDS)]]
 
 
 def problem_from(record: dict[str, Any]) -> Problem:

@@ -40,8 +40,9 @@ def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, confi
     """For each lane."""
     compiler, footprint = profile.compiler, plan.strategy.footprint(profile, problem, plan)
     elements, lanes = elements_per_lane(plan, config), layout(problem, plan, config)
-    # A symbolic width has a second copy of the code, which loads single elements.
-    narrow_loads = 1 if problem.dynamic_width else (problem.vector < problem.widest_vector) / lanes.vector
+    # A loop over a symbolic width has a second copy of the code, which loads single elements.
+    has_second_copy = problem.dynamic_width and plan.strategy.streams
+    narrow_loads = 1 if has_second_copy else (problem.vector < problem.widest_vector) / lanes.vector
     in_flight = elements * footprint.tiles_in_flight
     for_each_in_flight = (
         problem.live_values

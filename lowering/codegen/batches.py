@@ -46,7 +46,8 @@ def _can_wait(node: FusedNorm) -> bool:
     touched = {
         a.buffer for placement in placements if placement.role is Role.AFTER_COLUMN_SUM for a in placement.accesses
     }
-    if node.planned.plan.sum_stages != 2 or not touched <= stored <= set(node.get_buffer_names()):
+    plan = node.planned.plan
+    if plan.sum_stages != 2 or plan.otherwise or not touched <= stored <= set(node.get_buffer_names()):
         return False
     return all(
         is_plain(buffer) and all(isinstance(user.node, OutputNode) or user.node in node.snodes for user in buffer.users)

@@ -36,7 +36,7 @@ def reusable_inputs(node: FusedNorm) -> dict[str, str]:
                 and _dies_in(node, source)
                 and all(load.index == store.index for _, load in accesses if load.buffer == name)
                 and can_match_buffer_size(source.node, output.node)
-                and _waits_for_its_load(planned.program, planned.plan, store.buffer, name)
+                and _waits_for_its_load(planned.program, planned.plan.otherwise or planned.plan, store.buffer, name)
             ):
                 reused[store.buffer] = name
                 break

@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 import jinja2.ext
 import sympy
-from torch.utils._sympy.functions import CeilDiv, Max, Min
+from torch.utils._sympy.functions import CeilDiv, Max, Min, Mod
 
 from ...heuristics import Extent, Kernel, Plan, Problem
 from ...heuristics.plans import next_power_of_2
@@ -60,6 +60,12 @@ class Launch:
     triton_meta: dict[str, Any]
     inductor_meta: dict[str, Any]
 
+    @property
+    def extent(self) -> sympy.Expr:
+        """The programs, or the rows that they share. A launch is idle where it is zero."""
+        rows = (each.value for each in self.arguments if each.name == "xnumel")
+        return next(rows) if self.programs is None else self.programs
+
 
 @dataclass(frozen=True)
 class Rendering:
@@ -85,6 +91,42 @@ def render(
     overwritten: frozenset[str] = frozenset(),
 ) -> Rendering:
     """`overwritten` names the arguments whose contents the autotuner must restore after a trial."""
+    if plan.otherwise is None:
+        assert plan.strategy.streams or not problem.dynamic_width
+        return _render(program, problem, plan, environment, overwritten)
+    # Both plans launch, and the width leaves the grids of one empty. That takes no guard, and no branch in the wrapper.
+    fits = Max(0, Min(1, plan.tiles * plan.tile_width + 1 - program.width_size))
+    for run in (each.value for each in program.arguments if each.name == RUN):
+        fits *= 1 - Min(1, Mod(run, _alignment(problem)))
+    first, second = (
+        _only_if(is_on, _render(program, problem, each, environment, overwritten))
+        for each, is_on in ((plan, fits), (plan.otherwise, 1 - fits))
+    )
+    sizes = (second.workspaces, first.workspaces)
+    workspaces = {name: sum(each.get(name, 0) for each in sizes) for name in first.workspaces | second.workspaces}
+    return Rendering(first.launches + second.launches, workspaces)
+
+
+def _alignment(problem: Problem) -> int:
+    return min(8, problem.alignment)
+
+
+def _only_if(is_on: sympy.Expr, rendering: Rendering) -> Rendering:
+    """`is_on` is 0 or 1 at run time."""
+
+    def gated(launch: Launch) -> Launch:
+        if launch.programs is not None:
+            return replace(launch, programs=launch.programs * is_on)
+        arguments = (replace(a, value=a.value * is_on) if a.name == "xnumel" else a for a in launch.arguments)
+        return replace(launch, arguments=tuple(arguments))
+
+    workspaces = {name: size * is_on for name, size in rendering.workspaces.items()}
+    return Rendering(tuple(map(gated, rendering.launches)), workspaces)
+
+
+def _render(
+    program: RowProgram, problem: Problem, plan: Plan, environment: KernelEnvironment, overwritten: frozenset[str]
+) -> Rendering:
     passes, segments = Passes(program), program.segments.size if program.segments else sympy.S.One
     extent = _SymbolicExtent(
         rows=program.rows_size,
@@ -109,7 +151,8 @@ def render(
         own = program if kernel.phase is None else passes.program_of(kernel.phase, not plan.folds_combining)
         body = _body(kernel, own, plan, passes=passes, chunks=chunks if chunks.is_Integer else "chunks")
         if not kernel.config and any(each.name == RUN for each in arguments):
-            body = _environment().get_template("symbolic_width.py.jinja").render(body=body)
+            alignment = plan.otherwise and _alignment(problem)
+            body = _environment().get_template("symbolic_width.py.jinja").render(body=body, alignment=alignment)
         launches.append(_launch(kernel, body, program, plan, environment, arguments, overwritten))
     return Rendering(tuple(launches), workspaces)
 

@@ -5,8 +5,6 @@ They choose what is stored and how it is laid out. None changes what is computed
 
 from __future__ import annotations
 
-import math
-import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -18,6 +16,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
+from .nearby import REARRANGING, is_pointwise, reachable, tensor_inputs
 from .patterns import Found, uncast
 from .tags import TAG, tagged
 
@@ -26,15 +25,13 @@ aten = torch.ops.aten
 _POLICY = "recompute"  # the partitioner's key
 # Our own keys. Each holds the numbers of the norms that ask, and counts while one of those is tagged.
 _MATERIALIZE, _BY_ROWS = "inductor_xpu_norm_materialize", "inductor_xpu_norm_by_rows"
+INLINED = "inductor_xpu_norm_inlined"  # on half of a rotation, which Inductor would store for its many operands
 _INEXPRESSIBLE = {
     *(aten._softmax, aten._log_softmax, aten.argmax, aten.argmin, aten.max, aten.min, aten.sort, aten.bucketize),
     *(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.prod),
 }
 _ANGLES = {aten.sin.default, aten.cos.default}
-_REARRANGING = {
-    *(aten.permute.default, aten.view.default, aten.slice.Tensor, aten.cat.default),
-    *(aten.select.int, aten.unsqueeze.default, aten.squeeze.dims, aten.unbind.int, operator.getitem),
-}
+_VIEWS = {aten.unsqueeze.default, aten.expand.default, aten.view.default, aten.slice.Tensor}
 
 
 @dataclass(frozen=True)
@@ -85,18 +82,17 @@ def _path_to_a_mask(found: Found) -> list[Node]:
     path = [*_normalized_copies(found)][::-1]
     while path[-1].target is not aten.relu.default:
         if len(path[-1].users) != 1 or (
-            not _is_pointwise(step := next(iter(path[-1].users))) and step.target not in _REARRANGING
+            not is_pointwise(step := next(iter(path[-1].users))) and step.target not in REARRANGING
         ):
             return []
-        if sum(statically_known_true(each.meta["val"].numel() == found.value.numel()) for each in _tensors(step)) > 1:
+        if (
+            sum(statically_known_true(each.meta["val"].numel() == found.value.numel()) for each in tensor_inputs(step))
+            > 1
+        ):
             return []
         path.append(step)
     masks = [user for user in path[-1].users if user.meta.get("partitioner_tag") == "is_backward"]
     return path + masks if [mask.target for mask in masks] == [aten.le.Scalar] else []
-
-
-def _tensors(node: Node) -> list[Node]:
-    return [each for each in node.all_input_nodes if isinstance(each.meta.get("val"), torch.Tensor)]
 
 
 def _is_users_choice(*nodes: Node) -> bool:
@@ -105,29 +101,9 @@ def _is_users_choice(*nodes: Node) -> bool:
 
 def _may_be_handed_back(found: Found) -> bool:
     """Whether it borders on an op that the templates lack. What the partitioner was told cannot be taken back."""
-    nearby = [node for start in (found.data, *found.scaled) for node in (start, *_reachable(start, 6, upstream=False))]
+    nearby = [node for start in (found.data, *found.scaled) for node in (start, *reachable(start, 6, upstream=False))]
     spellings = (user.meta.get("original_aten") for node in nearby for user in node.users)
     return any(getattr(op, "overloadpacket", None) in _INEXPRESSIBLE for op in spellings)
-
-
-def _is_pointwise(node: Node) -> bool:
-    return uncast(node) is not node or torch.Tag.pointwise in getattr(node.target, "tags", ())
-
-
-def _reachable(start: Node, depth: int, upstream: bool) -> Iterator[Node]:
-    """Forward nodes within `depth` steps, through elementwise ops and rearrangements."""
-    seen, frontier = {start}, [start]
-    for _ in range(depth):
-        neighbours = (each for node in frontier for each in (node.all_input_nodes if upstream else node.users))
-        frontier = [
-            node
-            for node in dict.fromkeys(neighbours)
-            if node not in seen
-            and node.meta.get("partitioner_tag") != "is_backward"
-            and (_is_pointwise(node) or node.target in _REARRANGING)
-        ]
-        seen.update(frontier)
-        yield from frontier
 
 
 def _residual_stream(found: Found, norm_outputs: set[Node]) -> Node | None:
@@ -137,14 +113,14 @@ def _residual_stream(found: Found, norm_outputs: set[Node]) -> Node | None:
         stream = uncast(stream.args[0])
     if stream.target is not aten.add.Tensor or _is_users_choice(stream, found.root):
         return None
-    terms = _tensors(stream)
+    terms = tensor_inputs(stream)
     if len(terms) < 2 or not all(
         statically_known_true(each.meta["val"].numel() == found.value.numel()) for each in terms
     ):
         return None
     # A term that is itself a norm has its input saved anyway, so recomputing the sum saves memory.
     branches = [term for term in terms if uncast(term).target is not aten.add.Tensor]
-    return None if any(norm_outputs.intersection(_reachable(term, 3, upstream=True)) for term in branches) else stream
+    return None if any(norm_outputs.intersection(reachable(term, 3, upstream=True)) for term in branches) else stream
 
 
 def _normalized_copies(found: Found) -> list[Node]:
@@ -154,7 +130,7 @@ def _normalized_copies(found: Found) -> list[Node]:
 
 
 def _is_trained(found: Found) -> bool:
-    nearby = (found.root, *_reachable(found.root, 3, upstream=False))
+    nearby = (found.root, *reachable(found.root, 3, upstream=False))
     return any(user.meta.get("partitioner_tag") == "is_backward" for node in nearby for user in node.users)
 
 
@@ -166,26 +142,36 @@ def _is_worth_storing(stream: Node, unstored: set[Node]) -> bool:
     value = stream.meta["val"]
     if not statically_known_true(value.stride(-1) == 1):
         return False
-    sources = (each for node in (stream, *_reachable(stream, 2, upstream=True)) for each in node.all_input_nodes)
+    sources = (each for node in (stream, *reachable(stream, 2, upstream=True)) for each in node.all_input_nodes)
     terms = (each.meta.get("val") for each in sources)
     is_branch_narrower = any(isinstance(each, torch.Tensor) and each.itemsize < value.itemsize for each in terms)
     return not is_branch_narrower or not unstored.isdisjoint(stream.all_input_nodes)
 
 
 def _rotary_tables(found: Found) -> Iterator[Node]:
-    """Sines and cosines that multiply the norm's output. Inlined, they are evaluated again for every head."""
-    for product in (node for scaled in found.scaled for node in _reachable(scaled, 14, upstream=False)):
+    """Sines, cosines or a concatenation that multiply the norm's output. Inlined, they are made again for each head."""
+    for product in (node for scaled in found.scaled for node in reachable(scaled, 14, upstream=False)):
         for table in product.all_input_nodes if product.target is aten.mul.Tensor else ():
-            while table.target in (aten.unsqueeze.default, aten.expand.default):
+            while table.target in _VIEWS:
                 table = table.args[0]
             value = table.meta.get("val")
-            if (
-                isinstance(value, torch.Tensor)
-                and _is_pointwise(table)
-                and not statically_known_true(math.prod(value.shape) == found.value.numel())
-                and any(node.target in _ANGLES for node in (table, *_reachable(table, 3, upstream=True)))
-            ):
+            if not isinstance(value, torch.Tensor) or statically_known_true(value.numel() == found.value.numel()):
+                continue
+            sources = (table, *reachable(table, 3, upstream=True))
+            is_joined = table.target is aten.cat.default and statically_known_true(
+                value.numel() * 4 <= found.value.numel()
+            )
+            if is_joined or (is_pointwise(table) and any(node.target in _ANGLES for node in sources)):
                 yield table
+
+
+def settings_for(node: Node) -> dict[str, int]:
+    """Of Inductor, while it lowers `node`."""
+    if TAG in node.meta:  # it would split a few wide rows into two reductions, and unroll a sum over a few channels
+        return {"split_reductions": False, "unroll_reductions_threshold": 2}
+    if INLINED in node.meta:
+        return {"realize_reads_threshold": 16, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 100}
+    return {}
 
 
 def apply_to_lowering(graph: GraphLowering) -> None:
@@ -214,8 +200,8 @@ def _lay_out_saved_rows(graph: GraphLowering, by_rows: set[tuple[str, ...]], num
         if tuple(map(str, value.shape)) in by_rows:
             graph.nodes_prefer_channels_last.discard(node)
         # Other kinds of user may rely on eager's strides, which they read from this metadata.
-        is_free = all(user is output or _is_pointwise(user) or TAG in user.meta for user in node.users)
+        is_free = all(user is output or is_pointwise(user) or TAG in user.meta for user in node.users)
         is_asked = numbers.intersection(node.meta.get(_BY_ROWS, ()))
-        if is_asked and is_free and _is_pointwise(node) and not has_free_symbols(value):
+        if is_asked and is_free and is_pointwise(node) and not has_free_symbols(value):
             with value.fake_mode:
                 node.meta["val"] = torch.empty(value.shape, dtype=value.dtype, device=value.device)

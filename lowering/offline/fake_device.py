@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from ...heuristics import DeviceProfile
 from .. import profiles
+from ..match.tags import graphs_in
 
 
 def device_properties(profile: DeviceProfile) -> DeviceProperties:
@@ -97,13 +98,13 @@ def _moved(fake: Any, device: torch.device) -> torch.Tensor:
 def move_graph(module: GraphModule, example_inputs: Sequence[Any], device: torch.device) -> list[Any]:
     """Move a graph that was traced on the CPU to fake tensors of `device`, and give its new inputs."""
     placeholders = module.graph.find_nodes(op="placeholder")
-    for node in module.graph.nodes:
-        node.args, node.kwargs = tree_map_only(torch.device, lambda _: device, (node.args, node.kwargs))
+    _retarget(module, device)
     for node, example in zip(placeholders, example_inputs, strict=True):
         if torch._subclasses.fake_tensor.is_fake(example):  # it has the strides that the forward reported
             node.meta["val"] = example
-        node.meta["val"] = tree_map_only(torch.Tensor, lambda fake: _moved(fake, device), node.meta["val"])
-    module.recompile()
+    for node in (node for graph in graphs_in(module) for node in graph.nodes):
+        if "val" in node.meta and node.op != "get_attr":
+            node.meta["val"] = tree_map_only(torch.Tensor, lambda fake: _moved(fake, device), node.meta["val"])
     return [node.meta["val"] for node in placeholders]
 
 
@@ -112,10 +113,7 @@ def as_on_the_cpu(module: GraphModule, example_inputs: Sequence[Any]) -> tuple[G
     if not any(isinstance(each, torch.Tensor) and each.is_meta for each in example_inputs):
         return module, example_inputs
     cpu, inputs = torch.device("cpu"), []
-    for each in (each for each in module.modules() if isinstance(each, GraphModule)):
-        for node in each.graph.nodes:
-            node.args, node.kwargs = tree_map_only(torch.device, lambda _: cpu, (node.args, node.kwargs))
-        each.recompile()
+    _retarget(module, cpu)
     for example in example_inputs:
         if isinstance(example, torch.Tensor):
             with torch._guards.TracingContext.get().fake_mode:
@@ -123,3 +121,10 @@ def as_on_the_cpu(module: GraphModule, example_inputs: Sequence[Any]) -> tuple[G
             example = fake.requires_grad_(example.requires_grad)
         inputs.append(example)
     return module, inputs
+
+
+def _retarget(module: GraphModule, device: torch.device) -> None:
+    for graph in graphs_in(module):
+        for node in graph.nodes:
+            node.args, node.kwargs = tree_map_only(torch.device, lambda _: device, (node.args, node.kwargs))
+        graph.owning_module.recompile()

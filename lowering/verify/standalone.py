@@ -43,7 +43,8 @@ def concrete(kernel: Templated, size: Any) -> int:
 def build(kernel: Templated, plan: Plan, device: torch.device) -> Callable[[dict[str, torch.Tensor]], None]:
     """Compile `kernel` under `plan`. The result launches it on buffers like those of `example_buffers`."""
     rendering = render(kernel.program, kernel.problem, plan, kernel.environment)
-    compiled = [getattr(PyCodeCache.load(launch.source), KERNEL_NAME) for launch in rendering.launches]
+    launches = [each for each in rendering.launches if concrete(kernel, each.extent)]
+    compiled = [getattr(PyCodeCache.load(launch.source), KERNEL_NAME) for launch in launches]
     for each in compiled:
         each.precompile()
     raw_stream = get_interface_for_device(device.type).get_raw_stream
@@ -52,7 +53,7 @@ def build(kernel: Templated, plan: Plan, device: torch.device) -> Callable[[dict
         tensors = buffers | {
             name: torch.empty(concrete(kernel, size), device=device) for name, size in rendering.workspaces.items()
         }
-        for launch, autotuner in zip(rendering.launches, compiled, strict=True):
+        for launch, autotuner in zip(launches, compiled, strict=True):
             values = [tensors[a.name] if a.name in tensors else concrete(kernel, a.value) for a in launch.arguments]
             grid = [] if launch.programs is None else [concrete(kernel, launch.programs), 1, 1]
             autotuner.run(*values, *grid, stream=raw_stream(device.index or 0))

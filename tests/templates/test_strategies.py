@@ -1,13 +1,16 @@
 """Every template, with every kind of neighbour, against float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, FLOATS, STRATEGIES, Compiled, backend, check, compare, forced, randn
+from harness import DEVICE, FLOATS, STRATEGIES, Compiled, backend, check, compare, forced, profile_of_device, randn
 from spellings import deberta, layer_norm, llama
 
 from inductor_xpu_norm.bench.cases import KINDS, Case
-from inductor_xpu_norm.lowering import decisions
+from inductor_xpu_norm.lowering import decisions, profiles
+from inductor_xpu_norm.lowering.verify.standalone import concrete
 
 IMAGE_KINDS = [kind for kind in KINDS if {"gn", "in", "bn"} & set(kind.split("_"))]
 VERY_WIDE = [(3, 2**20), (300, 140000)]
@@ -66,6 +69,30 @@ def test_one_kernel_serves_every_symbolic_width():
         for width in (72, 70, 12, 304, 301):  # aligned or not, in one tile or several
             compare(compiled, function, (randn(9, width), randn(width), randn(width)))
     assert Compiled(made).strategies == ["looped_rows", "split_two_stage"]
+
+
+@pytest.mark.parametrize("widths", [(72, 24, 96, 70, 304, 301), (37, 16, 40, 300)], ids=["aligned", "odd"])
+def test_symbolic_widths_like_the_first_stay_in_registers_and_others_stream(widths):
+    def function(x, w, b):  # the product leaves an input that an output can take over
+        return F.layer_norm(x.flip(0) @ torch.eye(len(w), dtype=x.dtype, device=x.device), w.shape, w, b)
+
+    compiled = torch.compile(function, backend=backend(), dynamic=True)
+    with profiles.assuming(replace(profile_of_device(), cache_bytes=64)), decisions.recording() as made:
+        for width in widths:
+            compare(compiled, function, (randn(9, width), randn(width), randn(width)))
+    kernels = Compiled(made).kernels
+    assert [(each.plan.name, each.plan.otherwise.name) for each in kernels] == [
+        ("resident_rows", "looped_rows"),
+        ("two_stage", "split_two_stage"),
+    ]
+    for kernel in kernels:
+        (symbol,) = kernel.program.width_size.free_symbols
+        for width in widths:
+            sized = replace(kernel, size_hints=kernel.size_hints | {symbol: width})
+            live = [each.kernel.template for each in kernel.rendering.launches if concrete(sized, each.extent)]
+            is_aligned = width % 8 == 0 or widths[0] % 2
+            fits = is_aligned and width <= kernel.plan.tiles * kernel.plan.tile_width
+            assert ("resident_rows" in live) == bool(fits) != bool({"looped_rows", "split_rows"} & set(live))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -57,6 +57,8 @@ def on_the_cpu_runtime(pool: Executor, sizes_seen: set[int]) -> Launcher:
         config = autotuner.configs[0]
         kernel = kernel_of(autotuner, config)
         arguments, grid = autotuner._interpret_args_grid(arguments, config)
+        if not grid[0]:
+            return
         memories = {each.data_ptr(): _bytes_of(each) for each in arguments if isinstance(each, torch.Tensor)}
         values = [
             ("memory", list(memories).index(value.data_ptr())) if isinstance(value, torch.Tensor) else (kind, value)

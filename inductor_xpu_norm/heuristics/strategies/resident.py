@@ -27,13 +27,23 @@ class Resident(Strategy):
     template = "resident_rows"
 
     def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
-        return "the width is symbolic" if problem.dynamic_width else None
+        # A symbolic width needs the launches of a second plan too, which are idle but take time on the host.
+        if problem.dynamic_width and (problem.over_positions or problem.bytes < profile.cache_bytes / 4):
+            return "the width is symbolic, and " + (
+                "may grow" if problem.over_positions else "the rows stay in the cache"
+            )
+        return None
 
     def tile_widths(self, problem: Problem) -> list[int]:
         # Halving a tile keeps the padding and doubles the code. It pays where it keeps a row in fewer lanes.
         halves_pay = self.rereads or problem.transposed_bytes or problem.vector < problem.widest_vector
-        tilings = rules.column_tilings(problem.width)
-        return [each for tiles, each in tilings if tiles % 2 or halves_pay or tiles * each <= 256 * (tiles == 2)]
+        tilings = rules.column_tilings(problem.width, problem.vector)
+        fills_a_warp = 32 * problem.vector if len(problem.row_reductions) > 1 else math.inf
+        return [
+            each
+            for tiles, each in tilings
+            if tiles % 2 or halves_pay or each >= fills_a_warp or tiles * each <= 256 * (tiles == 2)
+        ]
 
     def variants(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> list[Plan]:
         # Prefetching serves the steps of a long loop, which only column sums call for.

@@ -3,22 +3,9 @@
 import pytest
 import torch
 from harness import STRATEGIES, check, forced, generate, launches, randn
-from spellings import layer_norm, llama
+from spellings import assigned, layer_norm, llama, stacked
 
 from inductor_xpu_norm.bench.cases import Case
-
-
-def stacked(y, cos, sin):
-    even, odd = y.unflatten(-1, (-1, 2)).unbind(-1)
-    return y * cos + torch.stack([-odd, even], -1).flatten(-2) * sin
-
-
-def assigned(y, cos, sin):
-    even, odd = y.unflatten(-1, (-1, 2)).unbind(-1)
-    turned = torch.empty_like(y)
-    turned[..., 0::2] = even * cos[..., 0::2] - odd * sin[..., 1::2]
-    turned[..., 1::2] = even * sin[..., 1::2] + odd * cos[..., 0::2]
-    return turned
 
 
 def in_blocks(y, reduce, size=16):
