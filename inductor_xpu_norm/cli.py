@@ -13,13 +13,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from . import __version__, heuristics
+from . import __version__, heuristics, tuning_file
 from .heuristics import Problem
 from .parsing import ITEMSIZES, ROW_OPS, parse_dtype, parse_op, parse_shape
 
 _EXAMPLES = """examples:
   inductor-xpu-norm doctor
   inductor-xpu-norm demo
+  inductor-xpu-norm tune --markdown tune.md
+  inductor-xpu-norm tune --reset
   inductor-xpu-norm plan --device arc-b580 --op layer_norm --shape 128,197,384 --dtype bf16
   inductor-xpu-norm plan --device arc-b580 --op group_norm --shape 2,320,64,64 --channels-last
   inductor-xpu-norm bench --json results.json --plot results.png
@@ -61,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
 
     devices = ", ".join(heuristics.PROFILES)
     plan = command("plan", "Show the plans for a norm, with the reason for each choice. Needs no GPU.")
-    plan.add_argument("--device", required=True, help=devices)
+    plan.add_argument("--device", help=f"{devices} (default: this machine's GPU)")
     plan.add_argument(
         "--op", default="layer_norm", help="layer_norm (default), rms_norm, group_norm, instance_norm or batch_norm"
     )
@@ -75,6 +77,13 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--device", help=f"run offline for this device: {devices}")
 
     command("doctor", "Check the installation, and name the fix for what is wrong.")
+
+    tune = command("tune", "Measure this machine's GPU, and fit the plans to it if that makes them faster.")
+    tune.add_argument("--budget", default="5m", metavar="TIME", help="such as 90s or 10m (default: 5m)")
+    tune.add_argument("--reset", action="store_true", help="remove the stored result, and measure nothing")
+    tune.add_argument("--workers", type=_count, help="processes that compile side by side")
+    tune.add_argument("--json", type=Path, metavar="FILE", help="write every figure")
+    tune.add_argument("--markdown", type=Path, metavar="FILE", help="write the table, to attach to an issue")
 
     bench = command("bench", "Time the plugin beside its peers on this machine's GPU.")
     bench.add_argument(
@@ -90,8 +99,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     suite.add_argument("--sweep", action="store_true", help="time each plan beside its other candidates")
     bench.add_argument("--random", type=_count, metavar="N", help="draw cases, and list the worst")
-    bench.add_argument("--seed", type=int, default=0, help="for --random")
+    bench.add_argument("--seed", type=int, default=0, help="for --random and --sweep")
     bench.add_argument("--candidates", type=_count, default=20, help="for --sweep: how many for each kernel")
+    bench.add_argument("--within", type=float, default=1.35, help="for --sweep: their modelled time over the best")
     modes = ("training", "inference")
     bench.add_argument("--modes", nargs="+", type=str.lower, choices=modes, default=modes, help="for --models")
     bench.add_argument("--timing", choices=("graph", "queue"), help="default: graph on CUDA, queue on XPU")
@@ -123,17 +133,35 @@ def _problems(op: str, shape: tuple[int, ...], itemsize: int, options: argparse.
     return {"forward": forward, "backward": backward}
 
 
+def _profile(name: str | None) -> heuristics.DeviceProfile:
+    if name is not None:
+        return tuning_file.tuned(heuristics.profile_named(name))
+    from .lowering import profiles
+
+    if not (devices := profiles.gpus()):
+        raise ValueError(f"there is no GPU here; give --device, one of {', '.join(heuristics.PROFILES)}")
+    return profiles.profile_of(devices[0])
+
+
 def _plan(options: argparse.Namespace) -> int:
-    profile, op = heuristics.profile_named(options.device), parse_op(options.op)
+    profile, op = _profile(options.device), parse_op(options.op)
     shape, dtype = parse_shape(" ".join(options.shape)), parse_dtype(options.dtype)
     problems = _problems(op, shape, ITEMSIZES[dtype], options)
     plannings = {name: (profile, problem, heuristics.plan(profile, problem)) for name, problem in problems.items()}
+    kinds = {name: problem.kind(name == "backward") for name, problem in problems.items()}
+    stocks = [name for name, kind in kinds.items() if kind in profile.left_to_stock]
     if options.json:
         request: dict[str, Any] = {"device": profile.name, "op": op, "shape": shape, "dtype": dtype}
+        request |= {"tuned": profile.is_tuned, "left_to_stock": stocks}
         print(json.dumps(request | {name: heuristics.described(*each) for name, each in plannings.items()}, indent=2))
         return 0
     print(f"{op} {'x'.join(map(str, shape))} {dtype} on {profile.name}")
+    if profile.is_tuned:
+        print(f"tuned by {tuning_file.path()}")
     for name, planning in plannings.items():
+        if name in stocks:
+            print(f"\n{name}: left to stock, which `tune` found faster on this card for {kinds[name]}")
+            continue
         print(f"\n{name}: {planning[-1]}")
         for choice, reason in heuristics.reasons(*planning).items():
             print(textwrap.fill(reason, 120, initial_indent=f"  {choice + ':':13}", subsequent_indent=" " * 15))
@@ -143,7 +171,7 @@ def _plan(options: argparse.Namespace) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        module = "bench.command" if options.command == "bench" else options.command
+        module = f"{options.command}.command" if options.command in ("bench", "tune") else options.command
         run = _plan if options.command == "plan" else importlib.import_module(f"{__package__}.{module}").run
         code = run(options)
         sys.stdout.flush()
@@ -151,6 +179,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ValueError as error:
         print(f"inductor-xpu-norm: error: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        print("inductor-xpu-norm: interrupted", file=sys.stderr)
+        return 130
     except BrokenPipeError:  # as in `plan | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
         return 1

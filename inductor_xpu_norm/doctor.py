@@ -8,11 +8,12 @@ import os
 import platform
 import shutil
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 
 import torch
 
-from . import __version__, config
+from . import __version__, config, tuning_file
 from .autoload import INDUCTOR
 
 _OLDEST, _NEWEST = (2, 11), (2, 16)
@@ -90,11 +91,16 @@ def _check_devices() -> Iterator[str]:
 
     if not (devices := profiles.gpus()):
         print("devices: no Intel or NVIDIA GPU. `plan`, `demo` and `explain(..., device=...)` work without one.")
+    if fault := tuning_file.fault_of(tuning_file.path(), profiles.present()):
+        warnings.filterwarnings("ignore", ".*built-in profile")  # it is reported here
+        yield fault
     for device in devices:
         properties = torch.get_device_module(device).get_device_properties(device)
         profile = profiles.profile_of(device)
         driver = profiles.driver_of(device)
         print(f"{device}: {properties.name}, driver {driver}; profile {profile.name}, {profile.cores} cores")
+        tuning = tuning_file.path() if profile.is_tuned else "none; `inductor-xpu-norm tune` measures this card"
+        print(f"{device}: tuning: {tuning}", *(f"  left to stock: {kind}" for kind in profile.left_to_stock), sep="\n")
         outcome = selfcheck.verdict(device, again=True)
         print(f"{device}: self-check {outcome}")
         if outcome != selfcheck.PASSED:

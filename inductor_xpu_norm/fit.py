@@ -15,13 +15,13 @@ from typing import Any
 
 from .heuristics import DeviceProfile, Plan, Problem, cost, planner, records
 from .heuristics.cost import Costs, Work
+from .parsing import check_writable
 
-_NAMES = [field.name for field in dataclasses.fields(Costs)]
 _NOISE = 0.02  # errors beyond it count ever less, and modelled times within it are about as likely to be chosen
 # The weights of the objective's terms, against the error within a problem
 _LEVEL = 0.05  # a problem's common error changes no choice, but keeps the times meaningful
 _REGRET, _SQUARED_REGRET = 0.5, 3.0
-_PRIOR = 5e-3  # holds a constant that the data says nothing about near its start
+PRIOR = 5e-3  # holds a constant that the data says nothing about near its start
 
 
 @dataclass(frozen=True)
@@ -33,27 +33,27 @@ class Swept:
     plans: list[Plan]
     microseconds: list[float]
 
-    def regret(self, costs: Costs) -> float:
-        """The time of the candidate that `costs` would choose, over the best."""
+    @classmethod
+    def of(cls, profile: DeviceProfile, row: dict[str, Any], fields: list[str] = records.PLAN_FIELDS) -> Swept:
+        problem = records.problem_from(row["problem"])
+        plans = [records.plan_from(fields, each) for each in row["plans"]]
+        return cls(profile, problem, plans, [float(each) for each in row["us"]])
+
+    def time_under(self, costs: Costs) -> float:
+        """Of the candidate that `costs` would choose."""
         profile = dataclasses.replace(self.profile, costs=costs)
         scores = [planner.score(profile, self.problem, plan) for plan in self.plans]
-        return self.microseconds[scores.index(min(scores))] / min(self.microseconds)
+        return self.microseconds[scores.index(min(scores))]
+
+    def regret(self, costs: Costs) -> float:
+        return self.time_under(costs) / min(self.microseconds)
 
 
 def read(path: Path) -> list[Swept]:
     try:
         report = json.loads(path.read_bytes())
         profile = records.profile_from(report["profile"])
-        swept = [
-            Swept(
-                profile,
-                records.problem_from(row["problem"]),
-                [records.plan_from(report["plan_fields"], each) for each in row["plans"]],
-                [float(each) for each in row["us"]],
-            )
-            for row in report["rows"]
-            if "error" not in row
-        ]
+        swept = [Swept.of(profile, row, report["plan_fields"]) for row in report["rows"] if "error" not in row]
         modelled = [planner.score(profile, each.problem, plan) for each in swept for plan in each.plans]
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
@@ -66,7 +66,7 @@ def read(path: Path) -> list[Swept]:
     return swept
 
 
-def fit(sweeps: Sequence[Swept]) -> Costs:
+def fit(sweeps: Sequence[Swept], start: Costs = Costs(), prior: float = PRIOR) -> Costs:  # noqa: B008
     """Minimize the errors in the logarithms of the times, and above all the time lost by the choices that follow."""
     import numpy as np
     from scipy.optimize import minimize
@@ -81,7 +81,7 @@ def fit(sweeps: Sequence[Swept]) -> Costs:
     lost = measured - np.minimum.reduceat(measured, firsts)[problem_of]
     closeness = np.exp(-4 * lost)
     preferences = np.log([planner.preference(each.profile, each.problem, plan) for _, each, plan in timed])
-    start = np.array(dataclasses.astuple(Costs()))
+    origin = np.array(dataclasses.astuple(start))
 
     def mean(values: Any, weights: Any) -> Any:
         return np.bincount(problem_of, values * weights) / np.bincount(problem_of, weights)
@@ -90,7 +90,7 @@ def fit(sweeps: Sequence[Swept]) -> Costs:
         return np.hypot(errors, _NOISE) - _NOISE
 
     def objective(logs: Any) -> float:
-        times = cost.microseconds(Costs(*start * np.exp(logs)), Work(*columns))
+        times = cost.microseconds(Costs(*origin * np.exp(logs)), Work(*columns))
         modelled = np.log(np.bincount(plan_of, times)) + preferences
         level = mean(modelled - measured, closeness)
         errors = modelled - measured - level[problem_of]
@@ -98,19 +98,21 @@ def fit(sweeps: Sequence[Swept]) -> Costs:
         within = mean(size(errors * np.where(errors < 0, 1, closeness)), np.ones_like(errors))
         regret = mean(lost, np.exp((np.minimum.reduceat(modelled, firsts)[problem_of] - modelled) / _NOISE))
         terms = within + _LEVEL * size(level) + _REGRET * regret + _SQUARED_REGRET * regret**2
-        return terms.mean() + _PRIOR * logs @ logs
+        return terms.mean() + prior * logs @ logs
 
-    # Exponents must not overflow, nor fall below 1. The latency stays near a real one: other devices lean on it more.
-    bounds = [(-0.4, 1.0) if name.endswith(("overlap", "latency")) else (-6, 4.5) for name in _NAMES]
-    found = minimize(objective, np.zeros(len(start)), method="L-BFGS-B", bounds=bounds, options={"maxfun": 12000})
-    return Costs(*(float(f"{value:.3g}") for value in start * np.exp(found.x)))
+    bounds = np.log([cost.range_of(name) for name in cost.NAMES] / origin[:, None])
+    found = minimize(objective, np.clip(0, *bounds.T), method="L-BFGS-B", bounds=bounds, options={"maxfun": 12000})
+    return Costs(*(float(f"{value:.3g}") for value in origin * np.exp(found.x)))
+
+
+def require_scipy() -> None:
+    if importlib.util.find_spec("scipy") is None:
+        raise ValueError("fitting costs needs SciPy: pip install scipy")
 
 
 def run(options: argparse.Namespace) -> int:
-    if importlib.util.find_spec("scipy") is None:
-        raise ValueError("fit needs scipy: pip install scipy")
-    if options.json and not options.json.parent.is_dir():
-        raise ValueError(f"cannot write {options.json}: there is no folder {options.json.parent}")
+    require_scipy()
+    check_writable(options.json)
     sweeps = [each for path in options.sweeps for each in read(path)]
     if len(devices := {each.profile.name for each in sweeps}) > 1:
         raise ValueError(f"the sweeps are of different devices: {', '.join(sorted(devices))}")

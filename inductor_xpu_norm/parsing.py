@@ -1,10 +1,11 @@
-"""Shapes, dtypes and op names as people type them. This module must not import torch: `plan` answers at once."""
+"""Shapes, names and durations as people type them. This module must not import torch: `plan` answers at once."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 MAX_ELEMENTS = 2**48  # far above any device's memory
 
@@ -13,6 +14,11 @@ _DTYPES = {
     "bf16": ("bfloat16",),
     "fp16": ("float16", "half", "f16"),
     "fp32": ("float32", "float", "f32"),
+}
+_UNITS = {
+    1: ("", "s", "sec", "secs", "second", "seconds"),
+    60: ("m", "min", "mins", "minute", "minutes"),
+    3600: ("h", "hour", "hours"),
 }
 ROW_OPS = {"layer_norm": ("ln",), "rms_norm": ("rms",)}
 _OPS = ROW_OPS | {"group_norm": ("gn",), "instance_norm": ("in",), "batch_norm": ("bn",)}
@@ -47,3 +53,21 @@ def parse_shape(text: str) -> tuple[int, ...]:
     if math.prod(shape) > MAX_ELEMENTS:
         raise ValueError(f"shape {text!r} has more than 2^48 elements")
     return shape
+
+
+def parse_seconds(text: str) -> float:
+    """From "90", "90s", "5m" or "1.5 min"."""
+    number, unit = re.fullmatch(r"\s*([0-9]{0,9}\.?[0-9]{1,9})?\s*(.*?)\s*", text, re.DOTALL).groups()  # type: ignore[union-attr]
+    seconds = next((seconds for seconds, names in _UNITS.items() if unit.lower() in names), None)
+    if number is None or seconds is None:
+        raise ValueError(f"bad duration {text!r}; give seconds or minutes, as in 90s or 5m")
+    return float(number) * seconds
+
+
+def check_writable(*paths: Path | None) -> None:
+    """Before the work that they are for."""
+    for path in filter(None, paths):
+        if not path.parent.is_dir():
+            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.is_dir():
+            raise ValueError(f"cannot write {path}: it is a folder")

@@ -1,4 +1,4 @@
-"""Tables for the terminal."""
+"""Tables and progress bars for the terminal."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 
 from rich import box
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
@@ -24,6 +25,10 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else 220
     Console(file=output, width=width, force_jupyter=False, force_terminal=False).print(table)
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def progress_bar() -> Progress:
+    return Progress(console=Console(stderr=True), transient=True)
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

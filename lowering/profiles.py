@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import heuristics
+from .. import heuristics, tuning_file
 from ..heuristics import DeviceProfile
 
 _offline: contextvars.ContextVar[DeviceProfile | None] = contextvars.ContextVar("offline_profile", default=None)
@@ -61,11 +61,17 @@ def driver_of(device: torch.device) -> str:
 
 
 def profile_of(device: torch.device) -> DeviceProfile:
-    return _assumed[-1] if _assumed else _offline.get() or _queried(device)
+    if pretended := _assumed[-1] if _assumed else _offline.get():
+        return pretended
+    return tuning_file.tuned(built_in(device), present())
+
+
+def present() -> tuple[DeviceProfile, ...]:
+    return tuple(map(built_in, gpus()))
 
 
 @functools.cache
-def _queried(device: torch.device) -> DeviceProfile:
+def built_in(device: torch.device) -> DeviceProfile:
     if device.type == "xpu":
         return heuristics.profile_from_xpu(torch.xpu.get_device_properties(device))
     return heuristics.profile_from_cuda(torch.cuda.get_device_properties(device))

@@ -19,9 +19,10 @@ from torch._inductor.scheduler import (
     Scheduler,
     SchedulerNode,
 )
+from torch._inductor.virtualized import V
 
 from .. import heuristics
-from ..heuristics import DeviceProfile, Plan, Problem
+from ..heuristics import DeviceProfile, Plan, Problem, planner
 from . import compat, decisions, profiles
 from .fallback import HandBack
 from .fuse.groups import FusionContext, RowGroup, norm_of
@@ -129,6 +130,9 @@ def _plan_group(seed: SchedulerNode, norm: Norm, context: FusionContext) -> Plan
     profile = compat.usable(profiles.profile_of(group.device))
     program, printer = trace(group, removed)
     problem = problem_of(group, program, removed)
+    kind = planner.as_planned(profile, problem).kind(V.graph.is_backward or norm.is_backward)
+    if kind in profile.left_to_stock:
+        raise heuristics.NoPlan(f"`tune` found stock faster on this card for {kind}")
     plan = heuristics.plan(profile, problem, shortlist=_shortlist_length(profile))
     norms = tuple({each.number: each for node in group.nodes if (each := norm_of(node))}.values())
     return PlannedGroup(group, norms, frozenset(removed), program, printer, profile, problem, plan)

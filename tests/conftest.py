@@ -10,6 +10,7 @@ os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 os.environ.pop("INDUCTOR_XPU_NORM_ENABLED", None)
 _cache = tempfile.TemporaryDirectory(prefix="xpu-norm-tests-", ignore_cleanup_errors=True)
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = _cache.name
+os.environ["INDUCTOR_XPU_NORM_TUNING"] = os.path.join(_cache.name, "tuning.json")  # never the user's
 
 import torch  # noqa: E402
 

@@ -6,9 +6,10 @@ import argparse
 import importlib.util
 from typing import Any
 
-from ..parsing import parse_name
+from ..parsing import check_writable, parse_name
 from ..printing import print_table
 from . import cases, draw, models, operators, sharing, suites, tables, timing, workers
+from .sweep import Spread
 
 
 def run(options: argparse.Namespace) -> int:
@@ -28,16 +29,14 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError("--plot draws operator cases; leave out --models and --sweep")
     if options.plot and importlib.util.find_spec("matplotlib") is None:
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
-    for path in filter(None, (options.json, options.markdown, options.plot)):
-        if not path.parent.is_dir():
-            raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+    check_writable(options.json, options.markdown, options.plot)
     timing.gpu()
 
     count, method = options.workers or workers.default_workers(), options.timing or suites.default_method()
     if options.models is not None:
         report = suites.model_steps(names, options.modes, count)
     elif options.sweep:
-        report = suites.sweep(chosen, method, count, options.candidates)
+        report = suites.sweep(chosen, method, count, Spread(options.candidates, options.within, options.seed))
     else:
         report = suites.operators(chosen, peers, method, count)
 

@@ -11,14 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from .. import config
-from ..lowering import decisions
+from ..heuristics import DeviceProfile
+from ..lowering import decisions, profiles
 from . import timing
 from .cases import Case
 from .workers import Result, Worker
 
 PEERS = ("copy", "eager", "liger", "stock", "max-autotune", "plugin")
+MISMATCH = "mismatch"  # in the error of a job whose results are wrong
 # On the relative L2 error
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2, torch.float8_e4m3fn: 6e-2}
 
@@ -54,6 +57,7 @@ class OperatorJob:
     case: Case
     peer: str
     method: str
+    profile: DeviceProfile | None = None  # in place of the device's
 
     def prepare(self, worker: Worker) -> Callable[[], Result]:
         if self.peer == "copy":
@@ -67,7 +71,8 @@ class OperatorJob:
             )
         if function is None:
             return dict
-        with config.patch(enabled=self.peer == "plugin"), decisions.recording() as made:
+        profile = self.profile or profiles.profile_of(worker.device)
+        with config.patch(enabled=self.peer == "plugin"), profiles.assuming(profile), decisions.recording() as made:
             error = self._check(function, worker.device)
         facts = {
             "relative_error": error,
@@ -88,14 +93,12 @@ class OperatorJob:
         pairs = ((got.float(), want.float()) for got, want in zip(results, exact, strict=True))
         error = torch.stack([(got - want).norm() / want.norm() for got, want in pairs]).max()
         if not error <= max(_TOLERANCES[each.dtype] for each in (*inputs, *results)):
-            raise AssertionError(f"mismatch: relative error {error:.1e} against eager in fp32")
+            raise AssertionError(f"{MISMATCH}: relative error {error:.1e} against eager in fp32")
         return error.item()
 
     def _time(self, function: Callable[..., Any], device: torch.device) -> Result:
         sets = [self.case.inputs(device) for _ in range(timing.input_sets(self.case.floor_bytes[0]))]
-        gradients = [
-            [torch.randn_like(each) for each in outputs(function, inputs)] for inputs in sets if self.case.trains
-        ]
+        gradients = [[*map(_gradient_of, outputs(function, inputs))] for inputs in sets if self.case.trains]
         held: list[Any] = [None, None]
 
         def forward() -> None:
@@ -124,6 +127,11 @@ class OperatorJob:
             negate = functools.partial(_negate_all, pairs)
             result[key] = timing.microseconds([negate], device, self.method)[0] / count
         return result
+
+
+def _gradient_of(output: Tensor) -> Tensor:
+    """In the layout for which a backward is compiled. Any other would first be copied, by an eager kernel."""
+    return torch.randn_like(output, memory_format=suggest_memory_format(output))
 
 
 def _negate_all(pairs: list[list[Tensor]]) -> None:

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import importlib.metadata
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 from ..heuristics import records
 from ..lowering.profiles import profile_of
+from ..printing import progress_bar
 from . import models, sharing, timing
 from .cases import Case
 from .operators import OperatorJob
 from .steps import ROUNDS
-from .sweep import SweepJob
-from .workers import run_jobs
+from .sweep import Spread, SweepJob
+from .workers import Job, Pool, Result
 
 Report = dict[str, Any]
 
@@ -30,8 +30,14 @@ def default_method() -> str:
     return "graph" if timing.gpu().type == "cuda" else "queue"
 
 
+def _results(jobs: Sequence[Job], workers: int) -> list[Result]:
+    with Pool(min(workers, len(jobs))) as pool, progress_bar() as bar:
+        found = dict(bar.track(pool.stream(jobs), len(jobs), description="timing"))
+    return [found[job] for job in jobs]
+
+
 def operators(cases: Sequence[Case], peers: Sequence[str], method: str, workers: int) -> Report:
-    results = iter(run_jobs([OperatorJob(case, peer, method) for case in cases for peer in peers], workers))
+    results = iter(_results([OperatorJob(case, peer, method) for case in cases for peer in peers], workers))
     rows = [
         {
             "case": case.name,
@@ -49,8 +55,12 @@ def model_steps(names: Sequence[str], modes: Sequence[str], workers: int) -> Rep
     jobs = [models.ModelJob(name, peer, mode == "training") for name, mode in steps for peer in ("stock", "plugin")]
     # Each job gets a new process, beside its peer's, so both compile cold and under the same load.
     size = max(2, workers // 2 * 2)
-    batches = (run_jobs(jobs[start : start + size], size, ROUNDS) for start in range(0, len(jobs), size))
-    results, rows = itertools.chain.from_iterable(batches), []
+    measured, rows = [], []
+    with progress_bar() as bar:
+        for start in bar.track(range(0, len(jobs), size), description="timing"):
+            with Pool(len(batch := jobs[start : start + size])) as pool:
+                measured += pool.in_turns(batch, ROUNDS)
+    results = iter(measured)
     for name, mode in steps:
         stock, plugin = next(results), next(results)
         models.compare(plugin, stock)
@@ -58,15 +68,9 @@ def model_steps(names: Sequence[str], modes: Sequence[str], workers: int) -> Rep
     return _report("models", rows)
 
 
-def sweep(cases: Sequence[Case], method: str, workers: int, candidates: int) -> Report:
-    passes = [(case, direction) for case in cases for direction in case.directions]
-    results = run_jobs(
-        [SweepJob(case, direction == "backward", method, candidates) for case, direction in passes], workers
-    )
-    rows = [
-        {"case": case.name, "direction": direction, **result}
-        for (case, direction), result in zip(passes, results, strict=True)
-    ]
+def sweep(cases: Sequence[Case], method: str, workers: int, spread: Spread) -> Report:
+    jobs = [SweepJob(case, method, spread) for case in cases]
+    rows = [row for job, result in zip(jobs, _results(jobs, workers), strict=True) for row in job.rows(result)]
     return _report(
         "sweep", rows, timing=method, profile=records.of(profile_of(timing.gpu())), plan_fields=records.PLAN_FIELDS
     )

@@ -3,64 +3,93 @@
 from __future__ import annotations
 
 import functools
+import math
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from .. import heuristics
-from ..heuristics import Plan, planner, records
-from ..lowering import decisions
+from ..heuristics import DeviceProfile, Plan, Problem, planner, records
+from ..lowering import decisions, profiles
 from ..lowering.verify import standalone
 from . import timing
 from .cases import Case
-from .operators import compiled_copy, outputs
+from .operators import MISMATCH, compiled_copy, outputs
 from .workers import Result, Worker
 
-_WORTH_A_LOOK = 1.35  # times the best, in the model
 _BUILD_SECONDS = 20  # for the candidates of one kernel
 _TOLERANCE = 3e-2  # on the relative L2 distance between two candidates' outputs
 
 
-def spread_of(ranked: list[Plan], score: Callable[[Plan], float], count: int) -> list[Plan]:
-    """The model's best few and its best of each strategy. Then, in case it is wrong, a draw from the other shapes."""
-    limit = score(ranked[0]) * _WORTH_A_LOOK
-    near = [each for each in ranked[: 40 * count] if score(each) <= limit]
-    of_strategies = {each.strategy: each for each in reversed(ranked)}.values()
-    shapes = [*{(each.strategy, each.tile_width, each.configs): each for each in reversed(near)}.values()]
-    draw = random.Random(0).sample
-    chosen = [*ranked[: count // 4 or 1], *of_strategies, *draw(shapes, min(len(shapes), count // 2))]
-    return list(dict.fromkeys([*chosen, *draw(near, len(near)), *ranked[:count]]))[:count]
+@dataclass(frozen=True)
+class Spread:
+    """Which candidates to time."""
+
+    count: int
+    within: float = 1.35  # times the best, in the model
+    seed: int = 0
+
+    def of(self, profile: DeviceProfile, problem: Problem) -> list[Plan]:
+        """The model's best of each mode and strategy, and its best few. Then, in case it is wrong, a draw of others."""
+        ranked, planned = heuristics.candidates(profile, problem), planner.as_planned(profile, problem)
+        limit = planner.score(profile, planned, ranked[0]) * self.within
+        near = [each for each in ranked[: 40 * self.count] if planner.score(profile, planned, each) <= limit]
+        modes = _best_of_each(ranked, lambda each: (each.warp_size, each.registers.large_grf))
+        shapes = _best_of_each(near, lambda each: (each.strategy, each.tile_width, each.configs))
+        draw = random.Random(self.seed).sample
+        chosen = [
+            *modes,
+            *ranked[: self.count // 4],
+            *_best_of_each(ranked, lambda each: each.strategy),
+            *draw(shapes, min(len(shapes), self.count // 2)),
+        ]
+        return list(dict.fromkeys([*chosen, *draw(near, len(near)), *ranked[: self.count]]))[: self.count]
+
+
+def _best_of_each(ranked: list[Plan], key: Callable[[Plan], object]) -> list[Plan]:
+    best: dict[object, Plan] = {}
+    for plan in ranked:
+        best.setdefault(key(plan), plan)
+    return [*best.values()]
 
 
 @dataclass(frozen=True)
 class SweepJob:
     case: Case
-    is_backward: bool
     method: str
-    count: int
+    spread: Spread
+    profile: DeviceProfile | None = None  # in place of the device's
+    until: float = math.inf  # the `time.time()` by which it should have built its candidates
 
     def prepare(self, worker: Worker) -> Callable[[], Result]:
-        with decisions.uncached(), decisions.recording() as made:
+        profile = replace(self.profile or profiles.profile_of(worker.device), left_to_stock=())
+        with profiles.assuming(profile), decisions.uncached(), decisions.recording() as made:
             inputs = self.case.inputs(worker.device)
             results = outputs(compiled_copy(self.case), inputs)
-            if self.is_backward:
+            if self.case.trains:
                 torch.autograd.grad(results, inputs, results)
             del inputs, results
-        kernels = [each for each in made if isinstance(each, decisions.Templated)]
-        kernel = next((each for each in kernels if each.is_backward == self.is_backward), None)
-        if kernel is None:
+        kernels = {each.direction: each for each in reversed(made) if isinstance(each, decisions.Templated)}
+        if len(kernels) < len(self.case.directions):
             raise RuntimeError("the plugin left this case to stock Inductor")
-        built = {}
+        built: dict[str, dict[Plan, Callable[..., None]]] = {direction: {} for direction in kernels}
         with worker.away_from_device():
-            score = functools.partial(planner.score, kernel.profile, planner.as_planned(kernel.profile, kernel.problem))
-            deadline = time.monotonic() + _BUILD_SECONDS
-            for plan in spread_of(heuristics.candidates(kernel.profile, kernel.problem), score, self.count):
-                if time.monotonic() < deadline:
-                    built[plan] = standalone.build(kernel, plan, worker.device)
-        return functools.partial(self._measure, kernel, built, worker.device)
+            deadline = min(self.until, time.time() + _BUILD_SECONDS * len(kernels))
+            spreads = [enumerate(self.spread.of(each.profile, each.problem)) for each in kernels.values()]
+            turns = ((*each, direction) for direction, plans in zip(kernels, spreads, strict=True) for each in plans)
+            for place, plan, direction in sorted(turns, key=lambda each: each[0]):
+                if place < 2 or time.time() < deadline:
+                    built[direction][plan] = standalone.build(kernels[direction], plan, worker.device)
+        return lambda: {each: self._measure(kernels[each], built[each], worker.device) for each in self.case.directions}
+
+    def rows(self, result: Result) -> list[Result]:
+        """For a report: one for each direction."""
+        return [
+            {"case": self.case.name, "direction": each, **result.get(each, result)} for each in self.case.directions
+        ]
 
     def _measure(
         self, kernel: decisions.Templated, built: dict[Plan, Callable[..., None]], device: torch.device
@@ -75,7 +104,7 @@ class SweepJob:
             wanted = wanted or [tensor.float().clone() for tensor in written]
             for got, want in zip(written, wanted, strict=True):
                 if not (got.float() - want).norm() <= _TOLERANCE * want.norm():
-                    raise AssertionError(f"mismatch between the first choice and {plan}")
+                    raise AssertionError(f"{MISMATCH} between the first choice and {plan}")
             each_set = functools.partial(_launch_on_each, launch, sets)
             times.append(timing.microseconds([each_set], device, self.method, repeats=7)[0] / len(sets))
         return {

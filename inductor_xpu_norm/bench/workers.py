@@ -1,25 +1,27 @@
 """Compile on all cores, and time one at a time.
 
-Each job is prepared in a worker process, which holds the device except while it compiles, so autotuning is
-undisturbed. Once all are prepared, each is measured by the worker that prepared it, while the others wait.
+A job is prepared and measured in a worker process, which holds the device except while it compiles. So neither
+autotuning nor timing is disturbed by another's kernels.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from typing import Any, Protocol
 
 import filelock
 import torch
-from rich.console import Console
-from rich.progress import Progress
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from ..autoload import install
 from ..lowering.verify import selfcheck
@@ -49,6 +51,13 @@ class Worker:
         module.set_stream(module.Stream())  # graphs cannot be captured on the default stream
         torch._dynamo.on_compile_start(self._on_compile_start)
         torch._dynamo.on_compile_end(lambda _: self._compiling.close())
+        build = CachingAutotuner._precompile_config
+
+        def build_away(*args: Any, **kwargs: Any) -> Any:  # max-autotune builds between its timings
+            with self.away_from_device() if self._lock.is_locked else contextlib.nullcontext():
+                return build(*args, **kwargs)
+
+        CachingAutotuner._precompile_config = build_away
 
     def _on_compile_start(self, event: Any) -> None:
         if event.callback_trigger.name == "TRITON_AUTOTUNING":
@@ -73,14 +82,17 @@ class Worker:
     @contextlib.contextmanager
     def away_from_device(self) -> Iterator[None]:
         torch.accelerator.synchronize()
-        self._lock.release()
+        depth = self._lock.lock_counter
+        self._lock.release(force=True)
         try:
             yield
         finally:
-            self._lock.acquire(poll_interval=0.005)
+            for _ in range(depth):
+                self._lock.acquire(poll_interval=0.005)
 
 
 def _start(lock_path: str) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     # A cache of its own, or a peer would find kernels that another has just built.
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(lock_path))
@@ -103,6 +115,14 @@ def _measure(number: int) -> Result:
         return Worker.current.prepared[number]()
 
 
+def _run(number: int, job: Job) -> Result:
+    _prepare(number, job)
+    try:
+        return _measure(number)
+    finally:
+        del Worker.current.prepared[number]
+
+
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
     """Dynamo's errors hold frames, which cannot cross to the parent."""
@@ -118,52 +138,71 @@ def default_workers() -> int:
     return max(1, min(os.cpu_count() or 1, memory // (_GIB_FOR_A_WORKER << 30), 16))
 
 
-def _shut_down(pools: list[ProcessPoolExecutor]) -> None:
-    """Side by side: a process with a device takes seconds to exit."""
-    with ThreadPoolExecutor(max(1, len(pools))) as threads:
-        threads.map(ProcessPoolExecutor.shutdown, pools)
+class Pool:
+    """Worker processes. A job that fails, or takes its process down, gives `{"error": ...}`."""
 
+    def __init__(self, size: int) -> None:
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._processes: list[ProcessPoolExecutor] = []
+        self._idle = [self._new_process() for _ in range(size)]
+        self._running: dict[Future[Any], ProcessPoolExecutor] = {}
 
-def run_jobs(jobs: Sequence[Job], workers: int, rounds: int = 1) -> list[Result]:
-    """Each job's result of the last round. A job that fails, or takes its process down, gives `{"error": ...}`."""
-    results: dict[int, Result] = {}
-    with contextlib.ExitStack() as stack:
-        lock_path = os.path.join(
-            stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)), "device.lock"
-        )
-        progress = stack.enter_context(Progress(console=Console(stderr=True), transient=True))
+    def __enter__(self) -> Pool:
+        return self
 
-        pools: list[ProcessPoolExecutor] = []
-        stack.callback(_shut_down, pools)
+    def __exit__(self, *_: object) -> None:
+        """Without waiting for jobs that ran out of time. Even an idle process with a device takes seconds to exit."""
+        for process in self._processes:
+            _stop(process)
+        self._folder.cleanup()
 
-        def new_pool() -> ProcessPoolExecutor:
-            pools.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (lock_path,)))
-            return pools[-1]
+    def stream(self, jobs: Iterable[Job], until: float = math.inf) -> Iterator[tuple[Job, Result]]:
+        """Results as they come. Jobs that are unfinished at the `time.time()` of `until` are given up."""
+        return ((job, result) for _, job, _, result in self._dispatch(_run, jobs, until))
 
-        compiling = progress.add_task("compiling", total=len(jobs))
-        waiting = list(enumerate(jobs))[::-1]
-        idle = [new_pool() for _ in range(min(workers, len(jobs)))]
-        running: dict[Future[None], tuple[int, ProcessPoolExecutor]] = {}
-        owners: dict[int, ProcessPoolExecutor] = {}
-        while waiting or running:
-            while waiting and idle:
-                (number, job), pool = waiting.pop(), idle.pop()
-                running[pool.submit(_prepare, number, job)] = number, pool
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                number, pool = running.pop(future)
-                if (error := future.exception()) is None:
-                    owners[number] = pool
-                else:
-                    results[number] = {"error": str(error)}
-                idle.append(pool if error is None else new_pool())  # its device may be in a broken state
-                progress.advance(compiling)
+    def in_turns(self, jobs: Sequence[Job], rounds: int) -> list[Result]:
+        """Each job's result of the last round. All are prepared first, so that the host is quiet too."""
+        prepared = [*self._dispatch(_prepare, jobs, math.inf)]
+        results = {number: result for number, _, _, result in prepared}
+        owners = {number: process for number, _, process, _ in prepared}
         # There and back, so that no job always finds the device as hot as its peer has left it
-        turns = [number for each in range(rounds) for number in sorted(owners, reverse=each % 2 == 1)]
-        for number in progress.track(turns, description="timing"):
-            if "error" in results.get(number, ()):
-                continue
-            try:
-                results[number] = owners[number].submit(_measure, number).result()
-            except Exception as error:
-                results[number] = {"error": str(error)}
-    return [results[number] for number in range(len(jobs))]
+        for number in (number for each in range(rounds) for number in sorted(owners, reverse=each % 2 == 1)):
+            if "error" not in results[number]:
+                results[number] = _result_of(owners[number].submit(_measure, number))
+        return [results[number] for number in range(len(jobs))]
+
+    def _dispatch(
+        self, function: Callable[[int, Job], Any], jobs: Iterable[Job], until: float
+    ) -> Iterator[tuple[int, Job, ProcessPoolExecutor, Result]]:
+        waiting, ours = enumerate(jobs), {}
+        while (left := until - time.time()) > 0:
+            for number, job in itertools.islice(waiting, len(self._idle)):
+                process = self._idle.pop()
+                future = process.submit(function, number, job)
+                self._running[future], ours[future] = process, (number, job)
+            if self._idle and not ours:
+                return
+            for future in wait(self._running, min(left, 3600), FIRST_COMPLETED).done:
+                process, result = self._running.pop(future), _result_of(future)
+                self._idle.append(self._new_process() if "error" in result else process)  # its device may be broken
+                if "error" in result and function is _run:
+                    _stop(process)
+                if future in ours:
+                    yield *ours.pop(future), process, result
+
+    def _new_process(self) -> ProcessPoolExecutor:
+        lock_path = os.path.join(self._folder.name, "device.lock")
+        self._processes.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start, (lock_path,)))
+        self._processes[-1].submit(int)  # starts it
+        return self._processes[-1]
+
+
+def _result_of(future: Future[Any]) -> Result:
+    error = future.exception()
+    return {"error": str(error) or repr(error)} if error else future.result() or {}
+
+
+def _stop(process: ProcessPoolExecutor) -> None:
+    for each in [*(process._processes or {}).values()]:
+        each.kill()
+    process.shutdown(wait=False, cancel_futures=True)

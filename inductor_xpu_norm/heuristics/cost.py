@@ -7,7 +7,7 @@ to plain arithmetic.
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,8 +41,12 @@ class Work(NamedTuple):
     # The three limits overlap only as far as a core has programs in different stages of their work.
     company: float = 1  # programs on a core, and loads ahead of them
     turns: float = 1  # steps that follow each other there
+    # Intel's two choices, each 0 or 1
+    narrow_warps: float = 0
+    large_registers: float = 0
     # What the limits miss
     crowding: float = 0  # doublings of the bytes in flight, beyond twice what hides the latency
+    starving: float = 0  # halvings of them below what hides it, in a long loop
     many_warps: float = 0  # doublings beyond 4, on a busy core
     few_warps: float = 0  # halvings
     long_program: float = 0  # doublings of a lane's elements, beyond 24
@@ -89,8 +93,12 @@ class Costs:
     little_company: float = 20.0  # with this much of either, half of the gain is lost
     few_turns: float = 0.15
     prefetch_overlap: float = 1.5  # and with which an early load blends with the work that hides it
+    # Factors on the time. Only `tune` on an Intel GPU can measure these two.
+    narrow_warps: float = 1.0  # sub-groups of 16 lanes, against 32
+    large_registers: float = 1.05
     # As fractions of the time, for one unit of the `Work` of the same name
     crowding: float = 0.0081
+    starving: float = 0.15
     many_warps: float = 0.0067
     few_warps: float = 0.071
     long_program: float = 0.029
@@ -108,8 +116,15 @@ class Costs:
     keeps_stores: float = 0.021
 
 
+NAMES = [field.name for field in fields(Costs)]
 _MISSED = Work._fields[Work._fields.index("crowding") :]
 H100_COSTS = Costs(**json.loads(Path(__file__).with_name("h100_costs.json").read_text(encoding="utf-8"))["costs"])
+
+
+def range_of(name: str) -> tuple[float, float]:
+    """What a cost may be. Exponents must not overflow, and the latency stays near a real one."""
+    default = getattr(Costs, name)
+    return (default / 1.5, default * 2.7) if name.endswith(("overlap", "latency")) else (default / 400, default * 90)
 
 
 def _blend(exponent: Any, *limits: Any) -> Any:
@@ -146,4 +161,5 @@ def microseconds(costs: Costs, work: Work) -> float:
     missed = sum(getattr(work, name) * getattr(costs, name) for name in _MISSED)
     mixing = 1 / (1 + costs.little_company / work.company**2 + costs.few_turns / work.turns)
     overlap = costs.least_overlap + costs.overlap * mixing
-    return costs.launch + _blend(overlap, memory, latency, issue) * (1 + missed)
+    modes = costs.narrow_warps**work.narrow_warps * costs.large_registers**work.large_registers
+    return costs.launch + _blend(overlap, memory, latency, issue) * (1 + missed) * modes

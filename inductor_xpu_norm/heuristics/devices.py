@@ -72,6 +72,8 @@ class DeviceProfile:
     copies_asynchronously: bool = False  # Triton can stream loads through shared memory
     compiler: Compiler = _INTEL
     costs: Costs = H100_COSTS  # on any other device, an assumption
+    left_to_stock: tuple[str, ...] = ()  # kinds of problem that `tune` found stock to be faster on
+    is_tuned: bool = False
 
     @property
     def engines(self) -> int:

@@ -83,9 +83,9 @@ def score(profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchCo
 
 
 def preference(profile: DeviceProfile, problem: Problem, plan: Plan) -> float:
-    """Where the model sees little difference, prefer less code, and the small register file."""
+    """Where the model sees little difference, prefer less code."""
     copies = plan.strategy.footprint(profile, problem, plan).tiles_in_flight
-    return 1 + 0.002 * copies + 0.05 * plan.registers.large_grf
+    return 1 + 0.002 * copies
 
 
 def with_runners_up(profile: DeviceProfile, problem: Problem, best: Plan, shortlist: int) -> Plan:

@@ -5,6 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+# Tuning files hold these names.
+_DIRECTIONS, _SIZES = ("forward", "backward"), ("small", "large")
+_FAMILIES = ("rows", "wide rows", "strided rows", "images", "channels-last images")
+KINDS = [f"the {way} of {size} {family}" for way in _DIRECTIONS for size in _SIZES for family in _FAMILIES]
+_WIDE, _LARGE = 8192, 2**24  # columns; bytes moved
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -57,6 +63,14 @@ class Problem:
     @property
     def bytes(self) -> int:
         return self.rows * self.width * self.element_bytes
+
+    def kind(self, is_backward: bool) -> str:
+        """One of `KINDS`."""
+        if self.over_positions:
+            family = "channels-last images" if self.transposed_bytes else "images"
+        else:
+            family = "strided rows" if self.transposed_bytes else "wide rows" if self.width > _WIDE else "rows"
+        return f"the {_DIRECTIONS[is_backward]} of {_SIZES[self.bytes >= _LARGE]} {family}"
 
     def partial_bytes(self, programs: int) -> int:
         """The fp32 partials of its column sums, with `programs` for each segment."""

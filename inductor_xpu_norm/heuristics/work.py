@@ -13,6 +13,7 @@ from .problems import Problem
 from .registers import programs_per_core, registers_needed
 
 _HIDING_MICROSECONDS = 1.5  # bytes in flight for this long hide the latency twice over
+_LONG_LOOP = 16  # steps
 
 
 class Traffic(NamedTuple):
@@ -66,6 +67,7 @@ def streaming(
     resident = min(steps.programs, slots)
     rate = profile.bandwidth_gbs * 1e3
     in_flight = resident * config.rows * plan.tile_width * steps.tiles / steps.trips * max(1, sum(problem.loads))
+    backlog = math.log2(in_flight / (rate * _HIDING_MICROSECONDS))
     loops = each > 1 or steps.trips > problem.passes
     runs = (traffic.fresh + traffic.repeated) / _run_bytes(problem, plan, config) / rate
     used = problem.width / (plan.tiles * plan.tile_width) * _filled_slots(problem, plan)
@@ -97,7 +99,10 @@ def streaming(
         programs=steps.programs / profile.cores,
         company=math.ceil(resident / profile.cores) * (1 + overlaps),
         turns=in_turn * steps.trips,
-        crowding=loops * max(0, math.log2(in_flight / (rate * _HIDING_MICROSECONDS))),
+        narrow_warps=plan.warp_size < 32,
+        large_registers=plan.registers.large_grf,
+        crowding=loops * max(0, backlog),
+        starving=min(1, (each * steps.trips - 1) / _LONG_LOOP) * max(0, -1 - backlog) * loops,
         many_warps=max(0, math.log2(contending / 4 or 1)),
         few_warps=max(0, -math.log2(contending / 4 or 1)),
         long_program=max(0, math.log2(elements / steps.trips / 24)) * (not overlaps),

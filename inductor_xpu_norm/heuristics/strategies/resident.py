@@ -18,8 +18,6 @@ from ..work import Steps, Traffic, streaming
 from . import column_sums
 from .base import Strategy
 
-_LATENCY_US, _LONG_LOOP = 0.75, 16  # a loop of more steps must keep the memory busy for this long with each
-
 
 class Resident(Strategy):
     name = label = "resident"
@@ -65,11 +63,7 @@ class Resident(Strategy):
         resident = programs_per_core(draft.registers, draft.configs[0])
         for on_a_core in (resident // 2, resident // 4) if problem.column_sums else ():  # fewer leave fewer partials
             programs = profile.cores * on_a_core // problem.segments
-            step_bytes = programs * problem.segments * draft.configs[0].rows * problem.width * sum(problem.loads)
-            is_starved = (
-                step_bytes < _LATENCY_US * profile.bandwidth_gbs * 1e3 and problem.bytes > _LONG_LOOP * step_bytes
-            )
-            if 0 < programs < (full.programs or 0) and not is_starved:
+            if 0 < programs < (full.programs or 0):
                 yield column_sums.in_two_stages(profile, problem, draft, programs)
 
     def work(self, profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> list[Work]:

@@ -1,0 +1,1 @@
+"""Fit the plugin to the card that it is installed on."""
