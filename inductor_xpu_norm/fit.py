@@ -101,7 +101,7 @@ def fit(sweeps: Sequence[Swept], start: Costs = Costs(), prior: float = PRIOR) -
         return terms.mean() + prior * logs @ logs
 
     bounds = np.log([cost.range_of(name) for name in cost.NAMES] / origin[:, None])
-    found = minimize(objective, np.clip(0, *bounds.T), method="L-BFGS-B", bounds=bounds, options={"maxfun": 12000})
+    found = minimize(objective, np.clip(0, *bounds.T), method="L-BFGS-B", bounds=bounds, options={"maxiter": 80})
     return Costs(*(float(f"{value:.3g}") for value in origin * np.exp(found.x)))
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .. import fit
 from ..bench import cases
@@ -19,10 +19,21 @@ from ..bench.workers import Result
 from ..heuristics import DeviceProfile, cost, problems
 from ..heuristics.cost import Costs
 
-# Each round is a sweep and a fit. The first looks far from the costs' choice, since they may be far from the truth.
-_ROUNDS = ((Spread(10, within=2.0), 0.36), (Spread(8, within=1.2, seed=1), 0.62))  # with its end, of the budget
+
+class _Round(NamedTuple):
+    """A sweep and a fit."""
+
+    spread: Spread
+    end: float  # of the budget
+    priors: tuple[float, ...]  # to choose from. The further the card is from the built-in costs, the weaker the best
+
+
+# The first looks far from the choice of the costs, since those may be far from the truth.
+_ROUNDS = (
+    _Round(Spread(10, within=2.0), 0.36, (fit.PRIOR / 10,)),
+    _Round(Spread(8, within=1.2, seed=1), 0.62, (fit.PRIOR, fit.PRIOR / 10, fit.PRIOR / 100)),
+)
 _LAST_SECONDS = 3  # for the report
-_PRIORS = (fit.PRIOR, fit.PRIOR / 10, fit.PRIOR / 100)  # the further the card is from the start, the weaker the best
 _SMALL, _LARGE = Case("rms", (8, 512)), Case("rms", (16384, 4096))
 _LOSS, _NOISE_US = 1.03, 0.3  # as in `bench --check`
 _LEAST_LOSSES = 2  # a kind of problem goes to stock on no fewer timings
@@ -85,13 +96,13 @@ class Session:
             return self._outcome
         start, costs = time.time(), self._outcome.profile.costs
         waiting = cases.select(["tune"])
-        for spread, share in _ROUNDS:
+        for spread, share, priors in _ROUNDS:
             announce("timing candidates")
             waiting = self._sweep(waiting, spread, start + share * (end - start))
             if not self._sweeps:
                 continue
             announce("fitting")
-            self._outcome.profile = replace(self._outcome.profile, costs=self._fitted(costs))
+            self._outcome.profile = replace(self._outcome.profile, costs=self._fitted(costs, priors))
         self._outcome.profile = replace(self._outcome.profile, left_to_stock=self._kinds_that_lose(), is_tuned=True)
         announce("trying the result")
         self._try_out(end - _LAST_SECONDS)
@@ -147,7 +158,7 @@ class Session:
             for key, rounds in self._sweeps.items()
         }
 
-    def _fitted(self, start: Costs) -> Costs:
+    def _fitted(self, start: Costs, priors: tuple[float, ...]) -> Costs:
         pooled = self._pooled()
         order = list(dict.fromkeys(case for case, _ in pooled))
         halves = [[each for (case, _), each in pooled.items() if order.index(case) % 2 == half] for half in (0, 1)]
@@ -159,7 +170,7 @@ class Session:
                 each.regret(costs) for half, costs in zip(halves, fitted, strict=True) for each in half
             )
 
-        return fit.fit([*pooled.values()], start, min(_PRIORS, key=regret) if all(halves) else fit.PRIOR)
+        return fit.fit([*pooled.values()], start, min(priors, key=regret) if all(halves) and priors[1:] else priors[0])
 
     def _kinds_that_lose(self) -> tuple[str, ...]:
         losses = defaultdict(list)
