@@ -5,10 +5,12 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, backend, check, compare, python, randn
+from harness import DEVICE, Compiled, backend, check, compare, python, randn
 from spellings import layer_norm, llama
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from inductor_xpu_norm.lowering import decisions
 
 
 def block(x, w, b, m):
@@ -109,6 +111,33 @@ def test_modes_that_need_a_device(options):
         with torch._inductor.config.patch(options):  # as `options=`, cpp_wrapper misses a lazy backward in 2.11
             compare(compiled, block, operands(300), slack=8)
     assert templated() >= 6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setting", ["triton.cudagraphs", "max_autotune", "cpp_wrapper"])
+def test_the_idle_launches_of_a_symbolic_width(setting):
+    compiled = torch.compile(layer_norm, dynamic=True)
+    with torch._inductor.config.patch({setting: True}), decisions.recording() as made:
+        for width in (768, 768, 768, 1001, 1001, 1001, 512):
+            torch.compiler.cudagraph_mark_step_begin()
+            compare(compiled, layer_norm, [randn(9000, width), randn(width)])
+    assert [bool(each.plan.otherwise) for each in Compiled(made).kernels] == [True, True]
+
+
+@pytest.mark.gpu
+def test_an_aot_package_serves_every_symbolic_width(tmp_path):
+    class Norm(torch.nn.Module):
+        def forward(self, x):
+            return layer_norm(x)
+
+    width = torch.export.Dim("width", min=8)
+    exported = torch.export.export(Norm(), (randn(9000, 768, grad=False),), dynamic_shapes=({1: width},))
+    with decisions.recording() as made:
+        package = torch._inductor.aoti_compile_and_package(exported, package_path=str(tmp_path / "norm.pt2"))
+    assert Compiled(made).kernels[0].plan.otherwise
+    loaded = torch._inductor.aoti_load_package(package)
+    for x in (randn(9000, each, grad=False) for each in (768, 1001, 4096)):
+        torch.testing.assert_close(loaded(x), layer_norm(x))
 
 
 @pytest.mark.gpu
