@@ -21,7 +21,7 @@ _NOISE = 0.02  # errors beyond it count ever less, and modelled times within it 
 # The weights of the objective's terms, against the error within a problem
 _LEVEL = 0.05  # a problem's common error changes no choice, but keeps the times meaningful
 _REGRET, _SQUARED_REGRET = 0.5, 3.0
-PRIOR = 5e-3  # holds a constant that the data says nothing about near its start
+_PRIOR = 7e-4  # holds a constant that the data says nothing about near its start
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def read(path: Path) -> list[Swept]:
     return swept
 
 
-def fit(sweeps: Sequence[Swept], start: Costs = Costs(), prior: float = PRIOR) -> Costs:  # noqa: B008
+def fit(sweeps: Sequence[Swept], start: Costs = Costs(), prior: float = _PRIOR) -> Costs:  # noqa: B008
     """Minimize the errors in the logarithms of the times, and above all the time lost by the choices that follow."""
     import numpy as np
     from scipy.optimize import minimize

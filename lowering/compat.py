@@ -61,7 +61,7 @@ def backend_options(device_type: str, plan: Plan, is_small: bool) -> dict[str, A
     """
     if device_type != "xpu":
         # A grid of one wave counts on all of its programs being resident at once.
-        return {"maxnreg": plan.registers.per_lane} if plan.sum_stages == 2 and not is_small else {}
+        return {"maxnreg": plan.registers.per_lane} if plan.sum_stages and not is_small else {}
     # Intel's names since Triton 3.6, the release of torch 2.11. "default" is the small register file, with a
     # rebuild for the large one should the kernel spill after all. More than 32 warps could not launch then.
     mode = "256" if plan.registers.large_grf else "128" if any(c.num_warps > 32 for c in plan.configs) else "default"

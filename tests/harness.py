@@ -154,7 +154,9 @@ STRATEGIES = list(heuristics.STRATEGIES)
 
 
 @contextlib.contextmanager
-def forced(name, tile_width=32, programs=3, rows=None, chunks=2, folds=None, prefetch=None, **changes):
+def forced(
+    name, tile_width=32, programs=3, rows=None, chunks=2, folds=None, prefetch=None, finishes_sums=False, **changes
+):
     """Plan every kernel with one strategy, several tiles and a short grid, at sizes that the interpreter runs fast."""
 
     def plan(profile, problem, shortlist=None):
@@ -176,6 +178,10 @@ def forced(name, tile_width=32, programs=3, rows=None, chunks=2, folds=None, pre
             prefetch=name in ("resident", "looped") if prefetch is None else prefetch,
             **changes,
         )
+        if finishes_sums and problem.column_sums:
+            draft = dataclasses.replace(
+                draft, programs=1, sum_stages=1, finishing=heuristics.FinishConfig(step, 1, tile_width)
+            )
         shared = chunks if name == "split" else 1
         if strategy.name != "split" or shared == problem.group_rows == 1:
             return draft

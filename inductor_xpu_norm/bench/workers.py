@@ -93,6 +93,8 @@ class Worker:
 
 def _start(lock_path: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
+    if os.name == "posix":  # tqdm's lock then has no name, which would be reported as a leak of ours
+        multiprocessing.set_start_method("fork", force=True)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     # A cache of its own, or a peer would find kernels that another has just built.
     os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(lock_path))

@@ -7,6 +7,7 @@ to plain arithmetic.
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,11 +39,13 @@ class Work(NamedTuple):
     messages: float = 0
     shuffles: float = 0
     programs: float = 0
+    kilobytes: float = 0  # that pass through that core, weights included
     # The three limits overlap only as far as a core has programs in different stages of their work.
     company: float = 1  # programs on a core, and loads ahead of them
     turns: float = 1  # steps that follow each other there
-    # Intel's two choices, each 0 or 1
-    narrow_warps: float = 0
+    # Exponents of factors on the time
+    cached_loop: float = 0  # a loop's second reads that the cache holds, over its other traffic
+    narrow_warps: float = 0  # this and the next are 0 or 1
     large_registers: float = 0
     # What the limits miss
     crowding: float = 0  # doublings of the bytes in flight, beyond twice what hides the latency
@@ -53,7 +56,7 @@ class Work(NamedTuple):
     padding: float = 0  # the share of lanes without an element
     idle_tail: float = 0  # the share of the device that has run out of steps
     reloaded_weights: float = 0  # for each element
-    late_weights: float = 0  # 1 if they are loaded after the reductions
+    late_weights: float = 0  # the loads for a vector of them, if those come after the reductions
     transposing_prefetch: float = 0
     strides: float = 0  # 1 if programs loop, and so drift apart
     narrow_loads: float = 0  # halvings of the vector that alignment allows
@@ -62,6 +65,14 @@ class Work(NamedTuple):
     rolled: float = 0  # 1 for a loop that takes one tile a step
     one_wave: float = 0  # 1 over the waves of a looping grid; its programs start and end together
     keeps_stores: float = 0  # 1 if the outputs compete for the cache with what is read again
+    tall_steps: float = 0  # doublings of a step's rows beyond 16, where lanes run along them
+    shared_rows: float = 0  # 1 if a row's reductions cross warps
+    many_steps: float = 0  # doublings of the steps in a loop with column sums
+    idle_registers: float = 0  # their share in such a loop; they could have held loads in flight
+    lone_rows: float = 0  # 1 over a lane's rows in such a loop, which share each step's overhead
+    gathering_warps: float = 0  # doublings of the warps that wait for a resident group's statistics
+    many_chunks: float = 0  # doublings of the programs that share a row
+    long_last_pass: float = 0  # doublings of a program's steps, in a pass too short to even that out
 
 
 @dataclass(frozen=True)
@@ -88,12 +99,14 @@ class Costs:
     message: float = 0.0004
     shuffle: float = 0.001
     program: float = 0.0034
+    kilobyte: float = 0.008
     least_overlap: float = 1.7  # the exponent with which the limits blend
     overlap: float = 4.2  # what that gains at best
     little_company: float = 20.0  # with this much of either, half of the gain is lost
     few_turns: float = 0.15
     prefetch_overlap: float = 1.5  # and with which an early load blends with the work that hides it
-    # Factors on the time. Only `tune` on an Intel GPU can measure these two.
+    # Factors on the time. Only `tune` on an Intel GPU can measure the last two.
+    cached_loop: float = 0.9
     narrow_warps: float = 1.0  # sub-groups of 16 lanes, against 32
     large_registers: float = 1.05
     # As fractions of the time, for one unit of the `Work` of the same name
@@ -114,9 +127,18 @@ class Costs:
     rolled: float = 0.0076
     one_wave: float = 0.21
     keeps_stores: float = 0.021
+    tall_steps: float = 0.025
+    shared_rows: float = 0.03
+    many_steps: float = 0.02
+    idle_registers: float = 0.08
+    lone_rows: float = 0.04
+    gathering_warps: float = 0.025
+    many_chunks: float = 0.01
+    long_last_pass: float = 0.06
 
 
 NAMES = [field.name for field in fields(Costs)]
+_FACTORS = ("cached_loop", "narrow_warps", "large_registers")
 _MISSED = Work._fields[Work._fields.index("crowding") :]
 H100_COSTS = Costs(**json.loads(Path(__file__).with_name("h100_costs.json").read_text(encoding="utf-8"))["costs"])
 
@@ -150,7 +172,7 @@ def microseconds(costs: Costs, work: Work) -> float:
         + work.waiting_warps * costs.waiting_warp
     )
     latency = _blend(1 + work.prefetches * costs.prefetch_overlap, work.trips * costs.memory_latency, working)
-    issue = (
+    instructions = (
         work.ops * costs.op
         + work.row_ops * costs.row_op
         + work.costly_ops * costs.costly_op
@@ -158,8 +180,9 @@ def microseconds(costs: Costs, work: Work) -> float:
         + work.shuffles * costs.shuffle
         + work.programs * costs.program
     )
+    issue = _blend(2, instructions, work.kilobytes * costs.kilobyte)
     missed = sum(getattr(work, name) * getattr(costs, name) for name in _MISSED)
     mixing = 1 / (1 + costs.little_company / work.company**2 + costs.few_turns / work.turns)
     overlap = costs.least_overlap + costs.overlap * mixing
-    modes = costs.narrow_warps**work.narrow_warps * costs.large_registers**work.large_registers
-    return costs.launch + _blend(overlap, memory, latency, issue) * (1 + missed) * modes
+    factors = math.prod(getattr(costs, name) ** getattr(work, name) for name in _FACTORS)
+    return costs.launch + _blend(overlap, memory, latency, issue) * (1 + missed) * factors

@@ -10,7 +10,7 @@ from .plans import LaunchConfig, Plan, RegisterMode, next_power_of_2
 from .problems import Problem
 from .registers import fits, programs_per_core, register_modes, registers_needed, shared_bytes_needed
 
-MAX_TILES, MAX_NARROW_TILES = 9, 16  # each is a copy of the fused code
+MAX_TILES = 9  # each is a copy of the fused code
 _MAX_PADDING = 1.34
 
 
@@ -19,15 +19,13 @@ def warp_counts(profile: DeviceProfile, warp_size: int) -> list[int]:
     return [warps for warps in (1, 2, 4, 8, 16, 32, 64) if warps * warp_size <= profile.max_group_size]
 
 
-def column_tilings(width: int, vector: int) -> list[tuple[int, int]]:
+def column_tilings(width: int) -> list[tuple[int, int]]:
     """The (tiles, tile width) that cover a row with little padding, for either direction (Liger-Kernel PR 661).
 
     That change fixes the block at the work-group size and drops the columns past it. Here the tiles always
     cover the row, and a row whose tiles exceed the registers is looped over.
     """
-    # A warp that loads single elements covers few columns, and only more tiles keep a short row within it.
-    most = MAX_NARROW_TILES if vector <= 2 and width <= 32 * vector * MAX_NARROW_TILES else MAX_TILES
-    widths = {max(8, next_power_of_2(width / tiles)) for tiles in range(1, most + 1)}
+    widths = {max(8, next_power_of_2(width / tiles)) for tiles in range(1, MAX_TILES + 1)}
     tilings = [(math.ceil(width / each), each) for each in sorted(widths, reverse=True)]
     least = min(tiles * each for tiles, each in tilings)
     return [(tiles, each) for tiles, each in tilings if tiles * each <= least * _MAX_PADDING]

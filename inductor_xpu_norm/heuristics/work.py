@@ -75,7 +75,11 @@ def streaming(
     overlaps = plan.overlaps and each * steps.trips > 1
     # A load cannot pass a store, so each tile waits for its own late weights, unless they are in the first-level cache.
     weight_trips = (not plan.hoist and not plan.strategy.streams) * bool(problem.column_values) * steps.tiles / 2
+    is_one_loop = plan.strategy.streams and not plan.strategy.launches_each_pass and not problem.is_transposing
+    is_cached_loop = is_one_loop and traffic.distance < profile.cache_bytes
     keeps_weights = plan.hoist and each > 1
+    weights = 0 if keeps_weights else problem.column_values
+    size = problem.element_bytes / max(1, len(problem.loads + problem.stores))
     return Work(
         memory=traffic.fresh / rate,
         repeated=traffic.repeated / rate,
@@ -97,19 +101,21 @@ def streaming(
         messages=issued * messages,
         shuffles=issued * shuffles,
         programs=steps.programs / profile.cores,
+        kilobytes=on_a_core * steps.tiles * plan.tile_width * (config.rows * steps.tensors + weights) * size / 1e3,
         company=math.ceil(resident / profile.cores) * (1 + overlaps),
         turns=in_turn * steps.trips,
+        cached_loop=min(1, traffic.repeated / max(1, traffic.fresh)) * is_cached_loop,
         narrow_warps=plan.warp_size < 32,
         large_registers=plan.registers.large_grf,
-        crowding=loops * max(0, backlog),
+        crowding=loops * max(0, backlog) * (not is_cached_loop),
         starving=min(1, (each * steps.trips - 1) / _LONG_LOOP) * max(0, -1 - backlog) * loops,
         many_warps=max(0, math.log2(contending / 4 or 1)),
         few_warps=max(0, -math.log2(contending / 4 or 1)),
         long_program=max(0, math.log2(elements / steps.trips / 24)) * (not overlaps),
         padding=1 - used,
         idle_tail=1 - steps.blocks / (each * math.ceil(waves) * resident),
-        reloaded_weights=0 if keeps_weights else problem.column_values / lanes.rows,
-        late_weights=bool(problem.column_values) and not plan.hoist,
+        reloaded_weights=weights / lanes.rows,
+        late_weights=(bool(problem.column_values) and not plan.hoist) * problem.widest_vector / problem.vector,
         transposing_prefetch=problem.is_transposing and plan.prefetch,
         strides=loops,
         narrow_loads=math.log2(problem.vector / lanes.vector),
@@ -118,6 +124,14 @@ def streaming(
         rolled=plan.strategy.streams and plan.unroll == 1 and plan.stages == 1,
         one_wave=plan.strategy.streams / max(1, waves),
         keeps_stores=bool(traffic.repeated) and not plan.evicts_stores and problem.bytes > profile.cache_bytes / 2,
+        tall_steps=(plan.strided and not steps.has_sums) * max(0, math.log2(config.rows / 16)),
+        shared_rows=lanes.warps > 1,
+        many_steps=steps.has_sums * math.log2(each),
+        idle_registers=(steps.has_sums and each > 1) * max(0, 1 - needed),
+        lone_rows=steps.has_sums / lanes.rows,
+        gathering_warps=(problem.over_positions and not plan.strategy.streams) * math.log2(config.num_warps),
+        many_chunks=math.log2(plan.chunks),
+        long_last_pass=math.log2(plan.last_steps) * max(0, 1 - problem.bytes / profile.cache_bytes),
     )
 
 

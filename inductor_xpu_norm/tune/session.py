@@ -30,10 +30,10 @@ class _Round(NamedTuple):
 
 # The first looks far from the choice of the costs, since those may be far from the truth.
 _ROUNDS = (
-    _Round(Spread(10, within=2.0), 0.36, (fit.PRIOR / 10,)),
-    _Round(Spread(8, within=1.2, seed=1), 0.62, (fit.PRIOR, fit.PRIOR / 10, fit.PRIOR / 100)),
+    _Round(Spread(10, within=2.0), 0.36, (5e-4,)),
+    _Round(Spread(8, within=1.2, seed=1), 0.62, (5e-3, 5e-4, 5e-5)),
 )
-_LAST_SECONDS = 3  # for the report
+_LAST_SECONDS = 6  # to stop the workers, and to remove what they have built
 _SMALL, _LARGE = Case("rms", (8, 512)), Case("rms", (16384, 4096))
 _LOSS, _NOISE_US = 1.03, 0.3  # as in `bench --check`
 _LEAST_LOSSES = 2  # a kind of problem goes to stock on no fewer timings

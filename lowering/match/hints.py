@@ -5,6 +5,7 @@ They choose what is stored and how it is laid out. None changes what is computed
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -30,6 +31,7 @@ _INEXPRESSIBLE = {
     *(aten._softmax, aten._log_softmax, aten.argmax, aten.argmin, aten.max, aten.min, aten.sort, aten.bucketize),
     *(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.prod),
 }
+_WORTH_A_TABLE = 2**18  # the sines of fewer elements take less time than a launch
 _ANGLES = {aten.sin.default, aten.cos.default}
 _VIEWS = {aten.unsqueeze.default, aten.expand.default, aten.view.default, aten.slice.Tensor}
 
@@ -50,7 +52,14 @@ class Hint:
 def hints_for(norms: list[Found]) -> list[Hint]:
     outputs = {node for found in norms for node in found.scaled}
     unstored: set[Node] = set()
-    return [Hint(*each, found.norm.number) for found in norms for each in _requests(found, outputs, unstored)]
+    hints = [Hint(*each, found.norm.number) for found in norms for each in _requests(found, outputs, unstored)]
+    tables = {found.norm.number: set(_rotary_tables(found)) for found in norms if not found.norm.over_positions}
+    readers = Counter(table for each in tables.values() for table in each)
+    for found in norms:
+        is_small = statically_known_true(found.value.numel() < _WORTH_A_TABLE)
+        own = (each for each in tables.get(found.norm.number, ()) if not is_small or readers[each] > 2)
+        hints += (Hint(table, _MATERIALIZE, found.norm.number) for table in own)
+    return hints
 
 
 def _requests(found: Found, outputs: set[Node], unstored: set[Node]) -> Iterator[tuple[Node, CheckpointPolicy | str]]:
@@ -67,7 +76,6 @@ def _requests(found: Found, outputs: set[Node], unstored: set[Node]) -> Iterator
         yield stream, _MATERIALIZE
     elif stream:
         unstored.add(stream)
-    yield from ((table, _MATERIALIZE) for table in _rotary_tables(found))
     if found.norm.dims == (found.value.dim() - 1,):
         yield from ((node, _BY_ROWS) for node in (found.data, *found.scaled))
 

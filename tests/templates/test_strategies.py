@@ -60,6 +60,15 @@ def test_very_wide_rows(shape):
     assert all(kernel.plan.strategy.streams for kernel in outcome.kernels)
 
 
+@pytest.mark.parametrize("folds", [True, False])
+@pytest.mark.parametrize("name", ["ln 11x70 fp32", "ln_amp 11x70 fp32", "sandwich 9x96 fp32", "ln_nchw 1x70x3x3 fp32"])
+def test_a_split_backward_of_few_rows_finishes_its_own_sums(name, folds):
+    case = Case.parse(name)
+    with forced("split", rows=4, folds=folds, finishes_sums=True):
+        kernel = check(case.function, *case.inputs(DEVICE)).kernels[1]
+    assert kernel.plan.name == "split_one_stage" and "partials" not in kernel.rendering.workspaces
+
+
 def test_one_kernel_serves_every_symbolic_width():
     def function(x, w, b):
         return F.layer_norm(x, w.shape, w, b)

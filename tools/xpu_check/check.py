@@ -44,9 +44,12 @@ _QUICK = [
     "ln 8x1000",
     "conv_gn_silu 2x320x64x64 fp16 cl",
 ]
-_SUITES = {"quick": _QUICK, "full": ["plain", "hard", "neighbours", "symbolic", "tiny", "ln 16x65536", *_WIDTH_CASES]}
+_SUITES = {
+    "quick": _QUICK,
+    "full": ["plain", "hard", "neighbours", "symbolic", "tiny", "ln 16x65536", "ln 40000x333", *_WIDTH_CASES],
+}
 _SUITES["full"] += ["images", "symbolic-images", "conv_gn_silu 8x640x32x32 fp16 cl", "conv_gn_relu 64x512x7x7 cl"]
-_SUITES["full"] += ["decoding", "generators", "quantized"]
+_SUITES["full"] += ["decoding", "generators", "quantized", "ln 57x8704", "ln 300x2560"]
 # Small enough for the CPU, each with the strategies to force, forward and backward
 _RUNS = {
     "ln 300x96 fp32": ("resident", "resident"),

@@ -17,7 +17,7 @@ from ..schedules import Extent, Kernel, Schedule
 def in_two_stages(profile: DeviceProfile, problem: Problem, draft: Plan, programs: int, sharing: int = 1) -> Plan:
     """`draft` on a grid of `programs` for each segment, times the `sharing` ones that split a row."""
     whole, part = (_config(profile, problem, each, draft.warp_size) for each in (programs * problem.segments, programs))
-    registers = _roomiest(profile, draft, math.ceil(programs * problem.segments * sharing / profile.cores))
+    registers = roomiest(profile, draft, math.ceil(programs * problem.segments * sharing / profile.cores))
     return replace(draft, programs=programs, finishing=whole, segment_finishing=part, registers=registers)
 
 
@@ -58,7 +58,7 @@ def _config(profile: DeviceProfile, problem: Problem, partials: int, warp_size: 
     return FinishConfig(rows, lanes // warp_size, max(columns, min(4 * lanes // rows, next_power_of_2(problem.width))))
 
 
-def _roomiest(profile: DeviceProfile, draft: Plan, programs: int) -> RegisterMode:
+def roomiest(profile: DeviceProfile, draft: Plan, programs: int) -> RegisterMode:
     """All the registers that `programs` on a core leave to each, without a change of register file."""
     modes = [
         mode

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from ..devices import DeviceProfile
 from ..lanes import elements_per_lane
 from ..plans import LaunchConfig, Plan, next_power_of_2
 from ..problems import Problem
-from ..registers import Footprint, programs_per_core
+from ..registers import Footprint
 from ..work import Steps, Traffic, streaming
 from .base import Strategy
 
@@ -63,7 +64,9 @@ class Looped(Strategy):
         draft = replace(draft, evicts_stores=problem.bytes > profile.cache_bytes / 2)
         ways: list[dict[str, Any]] = [{}, {"prefetch": True}]
         if elements_per_lane(draft, draft.configs[0]) <= problem.vector * 2:
-            ways += [{"unroll": 4}, {"unroll": 2, "prefetch": True}, {"unroll": 4, "prefetch": True}]
+            # Of early loads in two layouts, Triton may compute all that follows in both.
+            has_two_layouts = problem.is_transposing and len(problem.loads) > 1
+            ways += [{"unroll": 4}, *({"unroll": each, "prefetch": True} for each in (2, 4) if not has_two_layouts)]
         is_aligned = problem.vector == problem.widest_vector and (draft.strided or not problem.dynamic_width)
         has_conflicts = problem.is_transposing and draft.tile_width > 64  # in the banks of shared memory
         if profile.copies_asynchronously and is_aligned and self.launches_each_pass and not has_conflicts:
@@ -93,7 +96,9 @@ class Looped(Strategy):
         tensors = len(problem.loads) + len(problem.stores) / problem.passes
         crossings = problem.row_reductions + (1,) * 2 * (problem.group_rows > 1)
         read = problem.rows * problem.width * sum(problem.loads)
-        in_flight = min(1, min(programs, profile.cores * programs_per_core(plan.registers, config)) / blocks)
+        # Rounded up, since the compiler may take fewer registers than estimated
+        on_a_core = math.ceil(plan.registers.warps_per_core / config.num_warps)
+        in_flight = min(1, min(programs, profile.cores * on_a_core) / blocks)
         traffic = Traffic(problem.bytes, read * (problem.passes - 1), read * in_flight)
         return [
             streaming(

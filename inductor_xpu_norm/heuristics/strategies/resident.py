@@ -9,7 +9,7 @@ from dataclasses import replace
 from .. import rules
 from ..cost import Work
 from ..devices import DeviceProfile
-from ..lanes import elements_per_lane
+from ..lanes import elements_per_lane, layout
 from ..plans import FinishConfig, LaunchConfig, Plan, next_power_of_2
 from ..problems import Problem
 from ..registers import Footprint, fits, programs_per_core, register_modes
@@ -17,6 +17,9 @@ from ..schedules import Extent, Kernel, Schedule
 from ..work import Steps, Traffic, streaming
 from . import column_sums
 from .base import Strategy
+
+_MAX_NARROW_TILES = 16
+_TRIPS_OF_A_WAVE = 5  # what a program takes from its start to its end, in trips to memory
 
 
 class Resident(Strategy):
@@ -35,13 +38,12 @@ class Resident(Strategy):
     def tile_widths(self, problem: Problem) -> list[int]:
         # Halving a tile keeps the padding and doubles the code. It pays where it keeps a row in fewer lanes.
         halves_pay = self.rereads or problem.transposed_bytes or problem.vector < problem.widest_vector
-        tilings = rules.column_tilings(problem.width, problem.vector)
-        fills_a_warp = 32 * problem.vector if len(problem.row_reductions) > 1 else math.inf
-        return [
-            each
-            for tiles, each in tilings
-            if tiles % 2 or halves_pay or each >= fills_a_warp or tiles * each <= 256 * (tiles == 2)
-        ]
+        tilings = rules.column_tilings(problem.width)
+        widths = [each for tiles, each in tilings if tiles % 2 or halves_pay or tiles * each <= 256 * (tiles == 2)]
+        # A warp that loads single elements covers few columns, and only more tiles keep a short row within it.
+        of_a_warp = 32 * problem.vector
+        needs_more = problem.vector <= 2 and rules.MAX_TILES < problem.width / of_a_warp <= _MAX_NARROW_TILES
+        return widths + [of_a_warp] * (needs_more and not problem.transposed_bytes)
 
     def variants(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> list[Plan]:
         # Prefetching serves the steps of a long loop, which only column sums call for.
@@ -95,12 +97,19 @@ class OneStage(Resident):
         return replace(super().draft(problem, tile_width, warp_size), sum_stages=1)
 
     def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
-        # Tall enough to walk the rows in a few steps; no larger than the registers that the rows get anyway.
+        # Wide enough that all programs run at once, and as tall as the registers allow that the rows get anyway.
         config = draft.configs[0]
         lanes, per_lane = config.num_warps * draft.warp_size, max(1, int(elements_per_lane(draft, config)))
-        rows = min(next_power_of_2(problem.rows), max(1, lanes * per_lane // 16))
-        finishing = FinishConfig(rows, config.num_warps, max(16, lanes // rows))
-        yield replace(draft, programs=self.row_blocks(problem, config), finishing=finishing)
+        per_lane *= next_power_of_2(draft.tiles + 1) // 4 or 1
+        slots = profile.cores * programs_per_core(draft.registers, config)
+        spare = max(profile.cores, slots - self.row_blocks(problem, config))
+        columns = min(lanes * per_lane, max(16, next_power_of_2(problem.width / spare)))
+        rows = min(next_power_of_2(problem.rows), max(1, lanes * per_lane // columns))
+        finishing = FinishConfig(rows, config.num_warps, max(columns, lanes // rows))
+        programs = self.row_blocks(problem, config)
+        on_a_core = math.ceil((programs + finishing.blocks(problem.width)) / profile.cores)
+        registers = column_sums.roomiest(profile, draft, on_a_core)
+        yield replace(draft, programs=programs, finishing=finishing, registers=registers)
 
     def shares_code(self, plan: Plan, config: LaunchConfig) -> bool:
         return config.num_warps == plan.configs[0].num_warps
@@ -109,15 +118,16 @@ class OneStage(Resident):
         (rows,), summing = super().work(profile, problem, plan, config), plan.finishing_of(False)
         trips, programs = math.ceil(problem.rows / summing.rows), summing.blocks(problem.width)
         slots = profile.cores * programs_per_core(plan.registers, config)
-        is_crowded = programs + (plan.programs or 0) > slots
+        later_waves = math.ceil((programs + (plan.programs or 0)) / slots) - 1
         summed = trips * summing.rows * summing.columns / (config.num_warps * plan.warp_size)
         return [
             rows._replace(
-                trips=max(rows.trips, trips) + is_crowded,
+                trips=max(rows.trips, trips) + later_waves * _TRIPS_OF_A_WAVE,
                 repeated=rows.memory * sum(problem.loads) / max(1, problem.element_bytes),
                 serial_ops=max(rows.serial_ops, summed * 10 * (1 + problem.column_sums)),
                 waiting_warps=rows.waiting_warps + config.num_warps * problem.column_sums,
                 programs=rows.programs + programs / profile.cores,
+                shared_rows=math.log2(layout(problem, plan, config).warps),
             )
         ]
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from .. import rules
 from ..cost import Work
 from ..devices import DeviceProfile
-from ..lanes import layout
+from ..lanes import elements_per_lane, layout
 from ..plans import FinishConfig, LaunchConfig, Plan, next_power_of_2
 from ..problems import Problem
 from ..registers import programs_per_core
@@ -19,11 +19,16 @@ from . import column_sums
 from .looped import Looped
 
 _LAST_STEPS = (1, 4, 16)
+_FEW_ROWS = 256
 
 
 def _growth(problem: Problem) -> int:
     """With a symbolic number of rows, fewer of them get up to this many times the chunks."""
     return 4 if problem.dynamic_rows and problem.over_positions else 1
+
+
+def _has_few_rows(problem: Problem) -> bool:
+    return problem.rows <= _FEW_ROWS and problem.segments == 1 and not (problem.dynamic_rows or problem.dynamic_width)
 
 
 def _partials_for_a_lane(profile: DeviceProfile, draft: Plan) -> int:
@@ -40,6 +45,11 @@ class Split(Looped):
     def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
         return self.why_not_to_stream(problem)
 
+    def allows(self, problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
+        is_tall = problem.column_sums and _has_few_rows(problem) and not draft.strided and draft.tile_width >= 64
+        is_full = config.num_warps * draft.warp_size >= 128 and 8 <= elements_per_lane(draft, config) <= 16
+        return bool(is_tall and is_full) or super().allows(problem, draft, config)
+
     def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
         config = draft.configs[0]
         if problem.column_sums:
@@ -47,6 +57,10 @@ class Split(Looped):
             programs = rules.grid_size(profile, problem, draft.registers, config, steps, draft.tiles)
             assert programs is not None
             drafts = [column_sums.in_two_stages(profile, problem, draft, programs, draft.tiles)]
+            if _has_few_rows(problem):  # one program takes them all, so its sums are final
+                whole = FinishConfig(config.rows, config.num_warps, draft.tile_width)
+                registers = column_sums.roomiest(profile, draft, math.ceil(draft.tiles / profile.cores))
+                drafts += [replace(draft, programs=1, sum_stages=1, finishing=whole, registers=registers)]
         else:
             lengths = [
                 each
@@ -115,7 +129,7 @@ class Split(Looped):
             elif problem.column_sums:
                 programs = (plan.programs or 1) * problem.segments * plan.tiles
                 steps = Steps(programs, row_blocks * plan.tiles, 1, 1, tensors, (), has_sums=True)
-                traffic = traffic._replace(partials=problem.partial_bytes(plan.programs or 1))
+                traffic = traffic._replace(partials=problem.partial_bytes(plan.programs or 1) * (plan.sum_stages == 2))
             else:
                 programs, trips = row_blocks * math.ceil(plan.steps / plan.last_steps), min(plan.steps, plan.last_steps)
                 steps = Steps(programs, programs, trips, trips * plan.unroll, tensors, ())

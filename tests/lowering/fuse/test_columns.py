@@ -82,6 +82,11 @@ def test_block_scaled_fp8_takes_one_launch(profile):
 
 
 def test_sines_are_computed_once_for_all_heads():
-    case = Case.parse("qk_rope 1x64x8x128")
+    case = Case.parse("qk_rope 1x512x8x128")
     for kernel in generate(case.function, *case.inputs("cpu"))[1].kernels:
         assert kernel.problem.costly_ops <= 1 and "sin(" not in kernel.rendering.launches[0].source
+
+
+def test_a_few_sines_get_no_launch_of_their_own():
+    case = Case.parse("qk_rope 1x7x10x256")
+    assert "sin(" in generate(case.function, *case.inputs("cpu"))[1].kernels[0].rendering.launches[0].source
