@@ -30,9 +30,10 @@ class _Round(NamedTuple):
 
 # The first looks far from the choice of the costs, since those may be far from the truth.
 _ROUNDS = (
-    _Round(Spread(10, within=2.0), 0.36, (5e-4,)),
-    _Round(Spread(8, within=1.2, seed=1), 0.62, (5e-3, 5e-4, 5e-5)),
+    _Round(Spread(10, within=2.0), 0.30, (5e-4,)),
+    _Round(Spread(8, within=1.2, seed=1), 0.58, (5e-3, 5e-4, 5e-5)),
 )
+_GRACE = 0.06  # of the budget
 _LAST_SECONDS = 6  # to stop the workers, and to remove what they have built
 _SMALL, _LARGE = Case("rms", (8, 512)), Case("rms", (16384, 4096))
 _LOSS, _NOISE_US = 1.03, 0.3  # as in `bench --check`
@@ -98,7 +99,7 @@ class Session:
         waiting = cases.select(["tune"])
         for spread, share, priors in _ROUNDS:
             announce("timing candidates")
-            waiting = self._sweep(waiting, spread, start + share * (end - start))
+            waiting = self._sweep(waiting, spread, start + share * (end - start), _GRACE * (end - start))
             if not self._sweeps:
                 continue
             announce("fitting")
@@ -127,17 +128,17 @@ class Session:
         self._outcome.profile = replace(self._built_in, bandwidth_gbs=float(f"{bandwidth:.3g}"), costs=costs)
         return True
 
-    def _sweep(self, waiting: list[Case], spread: Spread, until: float) -> list[Case]:
-        """Gives the cases again, those that there was no time for first."""
+    def _sweep(self, waiting: list[Case], spread: Spread, until: float, grace: float) -> list[Case]:
+        """Build candidates `until` then, and time them within the `grace`. Gives the cases again, the unswept first."""
         profile, swept = self._outcome.profile, set()
 
         def jobs() -> Iterator[Any]:
-            for case in waiting:
-                yield SweepJob(case, self._method, spread, profile, until - 2)
+            for case in itertools.takewhile(lambda _: time.time() < until - grace, waiting):
+                yield SweepJob(case, self._method, spread, profile, until)
                 if case not in self._stock:
                     yield OperatorJob(case, "stock", self._method)
 
-        for job, result in self._results(jobs(), until):
+        for job, result in self._results(jobs(), until + grace):
             if isinstance(job, OperatorJob):
                 self._stock[job.case] = result
                 continue
