@@ -37,6 +37,11 @@ def wants_eager_reduction_order() -> bool:
     return getattr(config, "strict_reduction", False)
 
 
+def nests_reductions() -> bool:
+    """Whether stock fuses work on blocks of a row's columns into the row's kernel."""
+    return getattr(config.triton, "nested_reduction", False)
+
+
 def default_numerics() -> dict[str, Any]:
     defaults = {"batch_invariant": False, "deterministic": False, "numerics": "default"}
     return {name: value for name, value in defaults.items() if hasattr(config, name)}

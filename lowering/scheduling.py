@@ -19,7 +19,6 @@ from torch._inductor.scheduler import (
     Scheduler,
     SchedulerNode,
 )
-from torch._inductor.virtualized import V
 
 from .. import heuristics
 from ..heuristics import DeviceProfile, Plan, Problem, planner
@@ -120,6 +119,9 @@ def _combinable(groups: list[FusedNorm]) -> list[FusedNorm]:
 def _plan_group(seed: SchedulerNode, norm: Norm, context: FusionContext) -> PlannedGroup:
     group = RowGroup(seed, norm, context)
     group.grow()
+    # In the forward of rows stock is near the limit, and no plan makes up for a further pass.
+    if compat.nests_reductions() and not (group.is_backward or norm.over_positions) and (n := group.packing_left_out()):
+        raise Unsupported(f"stock also fuses the packing of each {n} columns, and so moves fewer bytes")
     names = {node.get_name() for node in group.nodes}
     removed = {
         name
@@ -130,7 +132,7 @@ def _plan_group(seed: SchedulerNode, norm: Norm, context: FusionContext) -> Plan
     profile = compat.usable(profiles.profile_of(group.device))
     program, printer = trace(group, removed)
     problem = problem_of(group, program, removed)
-    kind = planner.as_planned(profile, problem).kind(V.graph.is_backward or norm.is_backward)
+    kind = planner.as_planned(profile, problem).kind(group.is_backward)
     if kind in profile.left_to_stock:
         raise heuristics.NoPlan(f"`tune` found stock faster on this card for {kind}")
     plan = heuristics.plan(profile, problem, shortlist=_shortlist_length(profile))

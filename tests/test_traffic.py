@@ -1,5 +1,6 @@
 """Stock keeps improving, and this runs on its newest release, which no GPU has timed."""
 
+import functools
 from unittest import mock
 
 import pytest
@@ -27,6 +28,31 @@ def test_no_more_bytes_than_stock_and_no_launch_that_does_not_pay(case, combo_ke
         moved(case.function, inputs, enabled, combo_kernels=combo_kernels) for enabled in (True, False)
     )
     assert our_bytes + BYTES_OF_A_LAUNCH * max(0, ours - stocks) <= stock_bytes
+
+
+def in_blocks(y, size):
+    blocks = y.unflatten(-1, (-1, size))
+    scale = blocks.abs().amax(-1, keepdim=True) / 448
+    return (blocks / scale).to(torch.float8_e4m3fn), scale
+
+
+AWKWARD_NEIGHBOURS = {
+    "transpose": lambda y: y.t().contiguous(),
+    "both_layouts": lambda y: (y, y.t().contiguous()),
+    "four_bits": lambda y: y.to(torch.uint8)[..., 0::2] | (y.to(torch.uint8)[..., 1::2] << 4),
+    "halves": lambda y: y[:, :1536] * y[:, 1536:].sigmoid(),
+    "column_maximum": lambda y: (y, y.amax(0)),
+    **{f"blocks_of_{size}": functools.partial(in_blocks, size=size) for size in (4, 96, 512, 1024)},
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD_NEIGHBOURS)
+def test_where_we_would_move_more_bytes_the_norm_goes_to_stock(name):
+    def function(x, weight):
+        return AWKWARD_NEIGHBOURS[name](cases.rms(x, weight))
+
+    inputs = [torch.empty(shape, dtype=torch.bfloat16) for shape in ((4096, 3072), (3072,))]
+    assert moved(function, inputs, True)[0] <= moved(function, inputs, False)[0]
 
 
 @pytest.mark.parametrize(("tokens", "is_combined"), [(512, True), (32768, False)])

@@ -44,7 +44,7 @@ def moved(function, inputs, enabled, **options):
         torch.compile(function, backend=offline, dynamic=False, options=options)(*inputs)
     kernels = [each for each in made if isinstance(each, decisions.Templated)]
     declined = [each.declined for each in made if getattr(each, "declined", None)]
-    assert bool(kernels or declined) == enabled and all("combo" in reason for reason in declined)
+    assert bool(kernels or declined) == enabled and all("combo" in each or "fewer bytes" in each for each in declined)
     for problem in (each.problem for each in kernels if each.plan.strategy.launches_each_pass):
         total += (problem.passes - 1) * problem.rows * problem.width * sum(problem.loads)
     return total, sum(len(launches(source)) for source in offline.sources)

@@ -12,21 +12,22 @@ import torch
 from torch._inductor import ir
 from torch._inductor.dependencies import MemoryDep, WeakDep
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler, SchedulerNode
-from torch._inductor.utils import sympy_product, upcast_compute_type
+from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
 from .. import compat
 from ..match.tags import TAG, Norm, Reduces
 from .axes import Axes
 from .cycles import CycleChecker
-from .digits import Digit, RowSpace
+from .digits import Digit, RowSpace, exact_quotient
 from .placements import Access, LoopNest, Placement, Role, possible_placements
 
 MAX_PLACEMENTS = 64  # Inductor's own `max_fusion_size`
 MAX_COLUMN_SUMS = 6  # each takes a register for every element of the tile
 MIN_SEGMENT_ROWS = 32  # with fewer, each segment's partials are a large part of the traffic
 STENCIL = 4  # a pooling reads one tensor this often, and would do so again in each pass over an image
-MAX_TRANSPOSED_WIDTH = 1024  # beyond it a tile holds too few rows to fill a cache line of a transpose
+MAX_TRANSPOSED_WIDTH = 1024  # beyond it too few rows are resident to fill a cache line, and a backward reads twice
+_COMPUTED_IN_FP32 = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def norm_of(node: BaseSchedulerNode) -> Norm | None:
@@ -67,6 +68,7 @@ class RowGroup:
         if norm.reduces is Reduces.GROUP:
             rows, width = rows * norm.group_rows, sympy.cancel(width / norm.group_rows)
         self.space, self.over_positions = context.space(rows, width, norm.group_rows), norm.over_positions
+        self.is_backward = V.graph.is_backward or norm.is_backward
         self.device = seed.nodes[0].get_device()
         self.placements: list[Placement] = []
         self.nodes: list[SchedulerNode] = []
@@ -82,6 +84,17 @@ class RowGroup:
             # A node can become admissible once the nodes between it and the group have joined.
             while any([self._admit(node, roles) for node in self._neighbours()]):  # noqa: C419
                 pass
+
+    def packing_left_out(self) -> int | None:
+        """The columns that a neighbour joins into one value, as in a 4-bit quantization, if there is such a one."""
+        for loop in filter(None, map(self._context.loop, self._neighbours())):
+            packed = exact_quotient(self.space.rows * self.space.width, sympy_product(loop.sizes))
+            shared = (access.index for access in loop.accesses if access.buffer in self._accesses)
+            if packed in (2, 4) and any(
+                index.coeff(next(reversed(loop.body.var_ranges))) == packed for index in shared
+            ):
+                return int(packed)
+        return None
 
     def _add(self, placement: Placement) -> None:
         self.placements = sorted([*self.placements, placement], key=lambda each: each.order)
@@ -134,14 +147,17 @@ class RowGroup:
         loads = Counter(access.buffer for access in set(placement.accesses) if not access.is_store)
         if self.over_positions and not norm_of(placement.loop.nodes[0]) and max(loads.values(), default=0) >= STENCIL:
             return False
-        if self._transposes(placement) and not (self.over_positions or self._transposes(self.placements[0])):
-            width = V.graph.sizevars.optimization_hint(self.space.width)
-            if width > MAX_TRANSPOSED_WIDTH:
-                return False
+        if self.is_backward and self._is_too_wide_to_transpose(placement):
+            return False
         return any(
             ours.index == theirs.index and (self._is_worth_sharing(ours) or theirs.is_store)
             for ours, _, theirs in self._meetings(placement)
         )
+
+    def _is_too_wide_to_transpose(self, placement: Placement) -> bool:
+        is_new = self._transposes(placement) and not (self.over_positions or self._transposes(self.placements[0]))
+        is_wide = V.graph.sizevars.optimization_hint(self.space.width) > MAX_TRANSPOSED_WIDTH
+        return is_new and is_wide
 
     def _transposes(self, placement: Placement) -> bool:
         return any(self.space.is_transposed(access.index) for access in placement.accesses)
@@ -171,7 +187,7 @@ class RowGroup:
         # Several warps may load a block's value, and they do not wait for the one that would overwrite it.
         is_plain = not (placement.mutates or self.over_positions or self._transposes(self.placements[0]))
         source = getattr(placement.loop.nodes[-1].node.data, "src_dtype", torch.float32)
-        return is_plain and self.block in (1, placement.block) and upcast_compute_type(source) == torch.float32
+        return is_plain and self.block in (1, placement.block) and source in _COMPUTED_IN_FP32
 
     def _is_hazard_free(self, placement: Placement) -> bool:
         """A buffer that the group writes may only be touched by the iteration that writes that element."""

@@ -18,7 +18,7 @@ from torch._inductor.virtualized import V
 from .axes import Axes
 from .digits import Digit, RowSpace, Terms, is_mixed_radix
 
-_BLOCKS = (8, 16, 32, 64, 128, 256)  # a tile holds whole blocks. Inductor unrolls a reduction over fewer columns
+_BLOCKS = (8, 16, 32, 64, 128, 256, 512)  # a tile holds whole blocks. Inductor unrolls a reduction over fewer columns
 
 
 class Role(enum.Enum):

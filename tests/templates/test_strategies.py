@@ -14,7 +14,7 @@ from inductor_xpu_norm.lowering.verify.standalone import concrete
 
 IMAGE_KINDS = [kind for kind in KINDS if {"gn", "in", "bn"} & set(kind.split("_"))]
 VERY_WIDE = [(3, 2**20), (300, 140000)]
-ONE_STAGE_KINDS = set(KINDS) - {*IMAGE_KINDS, "adaln", "sandwich", "ln_nchw", "channel_rms_silu"}
+ONE_STAGE_KINDS = set(KINDS) - {*IMAGE_KINDS, "adaln", "sandwich", "ln_nchw", "ln_transposed", "channel_rms_silu"}
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

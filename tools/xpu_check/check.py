@@ -135,6 +135,11 @@ def _build_all(chosen: list[Case], pool: Executor, with_stock: bool) -> list[str
     rows, faults = [], []
     for case, profile, direction, ours, theirs in pending:
         for kernel, place, future in ours:
+            if error := future.exception():
+                faults.append(
+                    f"{case.name} on {profile.architecture}: {kernel.name} #{place + 1} fails to build: {error}"
+                )
+                continue
             built = future.result()
             faults += _faults(case, profile, direction, kernel, built, is_first=not place)
             name = kernel.name.removeprefix(f"triton_xpu_norm_{direction}_").rpartition("_")[0] + f" #{place + 1}"

@@ -68,6 +68,11 @@ def test_gradients_through_blocks(name, strategy):
         check(BLOCKS[name], randn(7, 80), randn(80))
 
 
+def test_blocks_in_half_precision():
+    inputs = (randn(*shape, dtype=torch.bfloat16, grad=False) for shape in ((7, 160), (160,)))
+    assert check(BLOCKS["max"], *inputs).kernels[0].problem.block == 16
+
+
 def test_a_nan_reaches_its_own_blocks_scale_alone():
     weight = randn(64, grad=False)
     weight[20] = torch.nan
