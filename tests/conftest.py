@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from unittest import mock
 
 import pytest
 
@@ -36,3 +37,37 @@ def fresh_compiler():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device_or_stand_in():
+    """Without a GPU both sides run in the interpreter, and the times are made up from which kernels they have."""
+    from harness import backend
+
+    from inductor_xpu_norm.bench import comparison, sharing, steps
+
+    if HAS_GPU:
+        yield
+        return
+    offline, seen = backend(), {}
+
+    def measure(step, device):
+        step()
+        is_ours = seen.setdefault(step, len(seen)) % 2  # stock goes first
+        kernels = {"triton_xpu_norm": (1, 1), "triton_poi": (1, 1)} if is_ours else {"triton_red": (4, 2)}
+        return {
+            "gpu_ms": sum(ms for ms, _ in kernels.values()),
+            "wall_ms": 9,
+            "launches": 2,
+            "peak_gib": 1,
+            "kernels": kernels,
+        }
+
+    with (
+        mock.patch("torch._inductor.compile", offline),
+        mock.patch.object(comparison, "_device_of"),
+        mock.patch.object(sharing, "environment", lambda _: {"device": "a GPU", "versions": {}}),
+        mock.patch.object(steps, "measure", measure),
+        mock.patch.object(steps, "ROUNDS", 2),
+    ):
+        yield

@@ -1,45 +1,14 @@
 import copy
 import json
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
-from harness import DEVICE, backend, randn
+from harness import DEVICE, randn
 from torch import nn
 
 import inductor_xpu_norm
-from inductor_xpu_norm.bench import comparison, sharing, steps
-
-
-@pytest.fixture
-def device_or_stand_in():
-    """Without a GPU both sides run in the interpreter, and the times are made up from which kernels they have."""
-    if DEVICE != "cpu":
-        yield
-        return
-    offline, seen = backend(), {}
-
-    def measure(step, device):
-        step()
-        is_ours = seen.setdefault(step, len(seen))  # stock goes first
-        kernels = {"triton_xpu_norm": (1, 1), "triton_poi": (1, 1)} if is_ours else {"triton_red": (4, 2)}
-        return {
-            "gpu_ms": sum(ms for ms, _ in kernels.values()),
-            "wall_ms": 9,
-            "launches": 2,
-            "peak_gib": 1,
-            "kernels": kernels,
-        }
-
-    with (
-        mock.patch("torch._inductor.compile", offline),
-        mock.patch.object(comparison, "_device_of"),
-        mock.patch.object(sharing, "environment", lambda _: {"device": "a GPU", "versions": {}}),
-        mock.patch.object(steps, "measure", measure),
-        mock.patch.object(steps, "ROUNDS", 2),
-    ):
-        yield
+from inductor_xpu_norm.bench import comparison, sharing
 
 
 @pytest.mark.parametrize("training", [True, False])
