@@ -55,6 +55,8 @@ class Looped(Strategy):
             return min(32, problem.rows / 2) <= config.rows <= tallest and lanes <= 256
         # Contiguous rows are better off with a longer tile than with company.
         is_fewest = config.rows == (next_power_of_2(problem.group_rows) if self.holds_groups else 1)
+        if problem.block > 1:  # IGC 2.40 crashes on a loop over the blocks of two rows
+            return is_fewest
         return is_fewest or (draft.tile_width >= min(512, problem.width / 3) and problem.width <= 8192)
 
     def variants(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> list[Plan]:
@@ -77,11 +79,13 @@ class Looped(Strategy):
     def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
         compiler, early_tiles = profile.compiler, plan.unroll * (1 + plan.prefetch) - 1
         early_load = compiler.early_load * (4 if problem.dynamic_width else 1)  # each element has its own address
+        # A pass that both stores and reduces has every tile of a step in both layouts.
+        second_layouts = problem.dynamic_width + (plan.unroll if problem.ends_in_reduction else 1)
         kept = (
             max(*problem.row_reductions, problem.column_sums)
             + problem.column_values
             + early_tiles * sum(size / 4 + early_load for size in problem.loads)
-            + problem.is_transposing * compiler.second_layout * (1 + problem.dynamic_width)
+            + problem.is_transposing * compiler.second_layout * second_layouts
         )
         in_flight, scalars = (
             1 if problem.column_sums else compiler.streamed,
