@@ -121,7 +121,7 @@ def test_the_idle_launches_of_a_symbolic_width(setting):
         for width in (768, 768, 768, 1001, 1001, 1001, 512):
             torch.compiler.cudagraph_mark_step_begin()
             compare(compiled, layer_norm, [randn(9000, width), randn(width)])
-    assert [bool(each.plan.otherwise) for each in Compiled(made).kernels] == [True, True]
+    assert {each.direction for each in Compiled(made).kernels if each.plan.otherwise} == {"forward", "backward"}
 
 
 @pytest.mark.gpu
