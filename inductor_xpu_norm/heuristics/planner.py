@@ -40,7 +40,12 @@ def candidates(profile: DeviceProfile, problem: Problem, only: str | None = None
     ranked = sorted(allowed, key=lambda each: score(profile, problem, each))
     if problem.dynamic_width:
         general = next((each for each in ranked if each.strategy.streams), None)
-        ranked = [each if each.strategy.streams else replace(each, otherwise=general) for each in ranked if general]
+        parts = rules.pays_for_idle_launches(profile, problem)
+        ranked = [
+            replace(each, parts_copies=parts) if each.strategy.streams else replace(each, otherwise=general)
+            for each in ranked
+            if general
+        ]
     return [each for each in ranked if only in (None, each.strategy.name)]
 
 

@@ -72,7 +72,9 @@ class Plan:
     stages: int = 1  # steps that Triton keeps in flight through shared memory
     evicts_stores: bool = False  # the outputs make room in the cache for what is still to be read again
 
-    otherwise: Plan | None = None  # for the symbolic widths that the tiles do not cover, or that are less aligned
+    # A symbolic width may get launches that it leaves idle at run time.
+    otherwise: Plan | None = None  # for the widths that the tiles do not cover, or that are less aligned
+    parts_copies: bool = False  # a loop's aligned and unaligned copies are kernels of their own
 
     @property
     def steps(self) -> int:

@@ -11,7 +11,7 @@ from .problems import Problem
 from .strategies import STRATEGIES
 
 # There are many plans, so each is a bare list. Launches that are idle are not timed.
-PLAN_FIELDS = [field.name for field in dataclasses.fields(Plan) if field.name != "otherwise"]
+PLAN_FIELDS = [field.name for field in dataclasses.fields(Plan) if field.name not in ("otherwise", "parts_copies")]
 
 
 def of(value: Problem | DeviceProfile) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 import operator
 import re
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ from .passes import Passes
 from .splice import Splicer
 
 KERNEL_NAME = "xpu_norm_kernel"  # stands in until the graph has numbered the kernel
+_ALIGNED = 8  # elements; nearly every real width is a multiple
 
 
 class _KeepIndentation(jinja2.ext.Extension):
@@ -96,8 +98,7 @@ def render(
         return _render(program, problem, plan, environment, overwritten)
     # Both plans launch, and the width leaves the grids of one empty. That takes no guard, and no branch in the wrapper.
     fits = Max(0, Min(1, plan.tiles * plan.tile_width + 1 - program.width_size))
-    for run in (each.value for each in program.arguments if each.name == RUN):
-        fits *= 1 - Min(1, Mod(run, _alignment(problem)))
+    fits *= _is_aligned(program, math.gcd(_ALIGNED, problem.alignment))
     first, second = (
         _only_if(is_on, _render(program, problem, each, environment, overwritten))
         for each, is_on in ((plan, fits), (plan.otherwise, 1 - fits))
@@ -107,21 +108,34 @@ def render(
     return Rendering(first.launches + second.launches, workspaces)
 
 
-def _alignment(problem: Problem) -> int:
-    return min(8, problem.alignment)
+def _is_aligned(program: RowProgram, alignment: int) -> sympy.Expr:
+    """0 or 1 at run time."""
+    return sympy.Mul(*(1 - Min(1, Mod(each.value, alignment)) for each in program.arguments if each.name == RUN))
+
+
+def _gated(launch: Launch, is_on: sympy.Expr) -> Launch:
+    if launch.programs is not None:
+        return replace(launch, programs=launch.programs * is_on)
+    arguments = (
+        replace(each, value=each.value * is_on) if each.name == "xnumel" else each for each in launch.arguments
+    )
+    return replace(launch, arguments=tuple(arguments))
 
 
 def _only_if(is_on: sympy.Expr, rendering: Rendering) -> Rendering:
-    """`is_on` is 0 or 1 at run time."""
-
-    def gated(launch: Launch) -> Launch:
-        if launch.programs is not None:
-            return replace(launch, programs=launch.programs * is_on)
-        arguments = (replace(a, value=a.value * is_on) if a.name == "xnumel" else a for a in launch.arguments)
-        return replace(launch, arguments=tuple(arguments))
-
     workspaces = {name: size * is_on for name, size in rendering.workspaces.items()}
-    return Rendering(tuple(map(gated, rendering.launches)), workspaces)
+    return Rendering(tuple(_gated(launch, is_on) for launch in rendering.launches), workspaces)
+
+
+def _copies(body: str, program: RowProgram, problem: Problem, plan: Plan) -> list[tuple[str, sympy.Expr]]:
+    """The kernels for rows of a symbolic length, each with when it runs."""
+    copy = functools.partial(_environment().get_template("symbolic_width.py.jinja").render, body=body)
+    if plan.otherwise:
+        return [(copy(alignment=math.gcd(_ALIGNED, problem.alignment), is_certain=True), sympy.S.One)]
+    if plan.parts_copies:
+        is_aligned = _is_aligned(program, _ALIGNED)
+        return [(copy(alignment=_ALIGNED, is_certain=True), is_aligned), (body, 1 - is_aligned)]
+    return [(copy(alignment=_ALIGNED, is_certain=False), sympy.S.One)]
 
 
 def _render(
@@ -150,10 +164,9 @@ def _render(
     for kernel in schedule.kernels:
         own = program if kernel.phase is None else passes.program_of(kernel.phase, not plan.folds_combining)
         body = _body(kernel, own, plan, passes=passes, chunks=chunks if chunks.is_Integer else "chunks")
-        if not kernel.config and any(each.name == RUN for each in arguments):
-            alignment = plan.otherwise and _alignment(problem)
-            body = _environment().get_template("symbolic_width.py.jinja").render(body=body, alignment=alignment)
-        launches.append(_launch(kernel, body, program, plan, environment, arguments, overwritten))
+        has_runs = not kernel.config and any(each.name == RUN for each in arguments)
+        for code, is_on in _copies(body, program, problem, plan) if has_runs else [(body, sympy.S.One)]:
+            launches.append(_gated(_launch(kernel, code, program, plan, environment, arguments, overwritten), is_on))
     return Rendering(tuple(launches), workspaces)
 
 

@@ -1,6 +1,7 @@
 """GroupNorm, InstanceNorm and BatchNorm: spellings, layouts, neighbours, and inputs that broke other kernels."""
 
 import copy
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -17,14 +18,16 @@ from harness import (
     forced,
     generate,
     launches,
+    profile_of_device,
     randn,
 )
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from inductor_xpu_norm import config
-from inductor_xpu_norm.lowering import decisions
+from inductor_xpu_norm.lowering import decisions, profiles
 from inductor_xpu_norm.lowering.fuse import groups
+from inductor_xpu_norm.lowering.verify.standalone import concrete
 
 
 def image(*shape, last=False, dtype=torch.float32, grad=True):
@@ -227,6 +230,23 @@ def test_one_compilation_serves_every_image_size(norm, last):
             compare(marked, norm, operands(*shape, last=last), slack=2)
     assert counter.frame_count == 1
     assert [kernel.problem.passes for kernel in Compiled(made).kernels] == [2, 2], "each kernel holds its whole norm"
+
+
+def test_a_large_symbolic_image_has_kernels_for_aligned_sizes_and_for_others():
+    compiled = torch.compile(group, backend=backend())
+
+    def marked(x, *rest):
+        torch._dynamo.mark_dynamic(x, [0, 2, 3])
+        return compiled(x, *rest)
+
+    with profiles.assuming(replace(profile_of_device(), cache_bytes=64)), decisions.recording() as made:
+        for shape in ((3, 12, 8, 10), (2, 12, 5, 7)):
+            compare(marked, group, operands(*shape), slack=2)
+    assert len(Compiled(made).kernels) == 2
+    for kernel in Compiled(made).kernels:
+        passes = [each for each in kernel.rendering.launches if not each.kernel.config]
+        assert [bool(concrete(kernel, each.extent)) for each in passes] == [True, False] * (len(passes) // 2)
+        assert ["rrun // 8 * 8" in each.source for each in passes] == [True, False] * (len(passes) // 2) != []
 
 
 @pytest.mark.parametrize("is_fused", [False, True])

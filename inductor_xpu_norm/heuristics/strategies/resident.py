@@ -28,11 +28,10 @@ class Resident(Strategy):
     template = "resident_rows"
 
     def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
-        # A symbolic width needs the launches of a second plan too, which are idle but take time on the host.
-        if problem.dynamic_width and (problem.over_positions or problem.bytes < profile.cache_bytes / 4):
-            return "the width is symbolic, and " + (
-                "may grow" if problem.over_positions else "the rows stay in the cache"
-            )
+        if problem.dynamic_width and problem.over_positions:
+            return "the image's size is symbolic, and may grow"
+        if problem.dynamic_width and not rules.pays_for_idle_launches(profile, problem):
+            return "the width is symbolic, and so small a problem gains nothing from a second plan"
         return None
 
     def tile_widths(self, problem: Problem) -> list[int]:

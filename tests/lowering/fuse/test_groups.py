@@ -67,7 +67,13 @@ def test_dropout_draws_the_same_mask_as_stock():
 def test_rotary_embedding_after_a_norm_on_a_strided_view():
     outcome = check(rotary, randn(2, 9, 3 * 48), randn(48), randn(9, 32, grad=False))
     assert "cat" in outcome.kernels[0].neighbours
-    assert not any("cos(" in launch.source for kernel in outcome.kernels for launch in kernel.rendering.launches)
+    torch._dynamo.reset()
+    large = generate(
+        rotary, *(torch.empty(shape, requires_grad=len(shape) != 2) for shape in ((2, 9000, 3 * 48), (48,), (9000, 32)))
+    )[1]
+    assert len(large.kernels) == 2 and not any(
+        "cos(" in launch.source for kernel in large.kernels for launch in kernel.rendering.launches
+    )
 
 
 def test_an_embedding_lookup_and_its_scattered_gradient():
