@@ -10,6 +10,7 @@ import functools
 import json
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,13 +63,13 @@ def path() -> Path:
     return platformdirs.user_data_path("inductor-xpu-norm", appauthor=False) / "tuning.json"
 
 
-def tuned(profile: DeviceProfile, present: tuple[DeviceProfile, ...] = ()) -> DeviceProfile:
+def tuned(profile: DeviceProfile, present: Callable[[], tuple[DeviceProfile, ...]] = tuple) -> DeviceProfile:
     """`profile` with its tuning, if it has one. A file that is for none of the `present` cards is warned about."""
     try:
         status = (file := path()).stat()
     except OSError:
         return profile
-    tunings = _read_once(file, (status.st_ino, status.st_mtime_ns, status.st_size), present)
+    tunings = _read_once(file, (status.st_ino, status.st_mtime_ns, status.st_size), present())
     return next((each.applied_to(profile) for each in tunings if each.is_for(profile)), profile)
 
 

@@ -63,7 +63,7 @@ def driver_of(device: torch.device) -> str:
 def profile_of(device: torch.device) -> DeviceProfile:
     if pretended := _assumed[-1] if _assumed else _offline.get():
         return pretended
-    return tuning_file.tuned(built_in(device), present())
+    return tuning_file.tuned(built_in(device), present)
 
 
 def present() -> tuple[DeviceProfile, ...]:

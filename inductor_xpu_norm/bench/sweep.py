@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import random
@@ -11,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .. import heuristics
+from .. import config, heuristics
 from ..heuristics import DeviceProfile, Plan, Problem, planner, records
 from ..lowering import decisions, profiles
 from ..lowering.verify import standalone
@@ -66,7 +67,12 @@ class SweepJob:
 
     def prepare(self, worker: Worker) -> Callable[[], Result]:
         profile = replace(self.profile or profiles.profile_of(worker.device), left_to_stock=())
-        with profiles.assuming(profile), decisions.uncached(), decisions.recording() as made:
+        with (
+            config.patch(enabled=True),
+            profiles.assuming(profile),
+            decisions.uncached(),
+            decisions.recording() as made,
+        ):
             inputs = self.case.inputs(worker.device)
             results = outputs(compiled_copy(self.case), inputs)
             if self.case.trains:
@@ -82,7 +88,9 @@ class SweepJob:
             turns = ((*each, direction) for direction, plans in zip(kernels, spreads, strict=True) for each in plans)
             for place, plan, direction in sorted(turns, key=lambda each: each[0]):
                 if place < 2 or time.time() < deadline:
-                    built[direction][plan] = standalone.build(kernels[direction], plan, worker.device)
+                    # The first choice must build. Intel's compiler may refuse another, which a compile would skip too.
+                    with contextlib.suppress(*[Exception] * (place > 0 and profile.is_intel)):
+                        built[direction][plan] = standalone.build(kernels[direction], plan, worker.device)
         return lambda: {each: self._measure(kernels[each], built[each], worker.device) for each in self.case.directions}
 
     def rows(self, result: Result) -> list[Result]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch._inductor.lowering import fallbacks
 from torch.fx import GraphModule, Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 
 from .hints import INLINED
 from .nearby import is_pointwise, reachable, tensor_inputs
@@ -54,7 +54,7 @@ def _concatenate_last(cat: Node) -> bool:
     pieces, whole = cat.args[0], _value(cat)
     dim = _argument(cat, "dim") % whole.dim()
     is_plain = all((_value(each).dtype, _value(each).dim()) == (whole.dtype, whole.dim()) for each in pieces)
-    if dim == whole.dim() - 1 or not is_plain:
+    if dim == whole.dim() - 1 or not is_plain or free_unbacked_symbols(whole):
         return False
     dims = {cat: dim}  # of each value that can be computed in pieces
     for node in sorted(reachable(cat, _DEPTH, upstream=False)):
@@ -155,6 +155,7 @@ def _fills_every_other_column(node: Node) -> bool:
         and isinstance(whole.shape[-1], int)
         and whole.shape[-1] % 2 == 0
         and half.device == whole.device
+        and not free_unbacked_symbols(whole)
         and _has_same(half.shape, (*whole.shape[:-1], whole.shape[-1] // 2))
     )
 

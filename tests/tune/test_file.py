@@ -32,7 +32,7 @@ def tuned(profile=B580, present=(B580,)):
     """The profile, and the warnings of asking for it twice."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        results = {tuning_file.tuned(profile, present) for _ in range(2)}
+        results = {tuning_file.tuned(profile, lambda: present) for _ in range(2)}
     return results.pop(), [str(each.message) for each in caught]
 
 

@@ -44,6 +44,14 @@ def test_symbolic_lengths_add_no_guard():
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 
 
+def test_a_length_that_depends_on_data():
+    def function(text, image, first, second, cos, sin):
+        kept = llama(text, first)[:, cos[:3, 0, 0] > 0]
+        return stacked(torch.cat([kept, llama(image, second)], 1), cos[:1], sin[:1])
+
+    check(function, *joint_operands(), fullgraph=True)
+
+
 def test_gradients_through_joined_norms():
     check(joint, *joint_operands(grad=True), slack=2)
 
