@@ -87,7 +87,10 @@ class OperatorJob:
         exact_inputs = [each.detach().float().requires_grad_(self.case.trains) for each in inputs]
         exact = outputs(self.case.function, exact_inputs)
         if self.case.trains:
-            gradients = [torch.randn_like(result) for result in results]
+            # Among millions, some element rounds to the other side of a ReLU's kink, and its gradient with it.
+            gradients = [
+                torch.randn_like(got) * ((got > 0) == (want > 0)) for got, want in zip(results, exact, strict=True)
+            ]
             results += torch.autograd.grad(results, inputs, gradients)
             exact += torch.autograd.grad(exact, exact_inputs, [each.float() for each in gradients])
         pairs = ((got.float(), want.float()) for got, want in zip(results, exact, strict=True))

@@ -23,6 +23,7 @@ class Work(NamedTuple):
     partials: float = 0
     runs: float = 0  # of one byte for each contiguous run
     lone_runs: float = 0  # the same, in a loop: its neighbours in memory are read at some other time
+    torn_stores: float = 0  # the same, for each stored run that fills only a part of a sector
     # Along the longest chain of steps that wait for each other
     trips: float = 0  # to memory
     prefetches: float = 0  # 1 if those overlap the rest
@@ -80,11 +81,12 @@ class Costs:
     """In microseconds, where no comment says otherwise. The defaults are where a fit starts."""
 
     launch: float = 1.3
-    memory_byte: float = 0.96  # this and the next four against a byte at the profile's bandwidth
+    memory_byte: float = 0.96  # this and the next five against a byte at the profile's bandwidth
     cached_byte: float = 0.026
     partial_byte: float = 0.47
     short_run: float = 0.8
     lone_run: float = 11.0
+    torn_store: float = 48.0
     cache_share: float = 0.32  # the part of the cache that keeps data for a second read
     memory_latency: float = 0.38
     serial_op: float = 0.0011
@@ -162,6 +164,7 @@ def microseconds(costs: Costs, work: Work) -> float:
         + work.partials * costs.partial_byte
         + work.runs * costs.short_run
         + work.lone_runs * costs.lone_run
+        + work.torn_stores * costs.torn_store
     )
     working = (
         work.serial_ops * costs.serial_op

@@ -14,6 +14,7 @@ from .registers import fits, register_modes, registers_needed
 from .strategies import STRATEGIES, Strategy
 
 WIDE_SHORTLIST = 8  # under max-autotune
+_WEIGHT_OF_FEW = 0.2
 _ENORMOUS = 32768  # there are seldom many rows of this width
 
 
@@ -51,8 +52,9 @@ def candidates(profile: DeviceProfile, problem: Problem, only: str | None = None
 
 def as_planned(profile: DeviceProfile, problem: Problem) -> Problem:
     """A symbolic number of tokens may grow, so plan for one that fills the device. Launches shrink the grid."""
-    if problem.dynamic_rows and problem.width < _ENORMOUS and not problem.over_positions:
-        return replace(problem, rows=max(problem.rows, 32 * profile.cores * problem.segments))
+    many = 32 * profile.cores * problem.segments
+    if problem.dynamic_rows and problem.rows < many and problem.width < _ENORMOUS and not problem.over_positions:
+        return replace(problem, rows=many, first_rows=problem.rows)
     return problem
 
 
@@ -84,7 +86,11 @@ def microseconds(profile: DeviceProfile, problem: Problem, plan: Plan, config: L
 
 
 def score(profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig | None = None) -> float:
-    return microseconds(profile, problem, plan, config) * preference(profile, problem, plan)
+    time = microseconds(profile, problem, plan, config)
+    if problem.first_rows:  # the rows may as well stay few, as in decoding
+        few = microseconds(profile, replace(problem, rows=problem.first_rows), plan, config)
+        time *= (few / time) ** _WEIGHT_OF_FEW
+    return time * preference(profile, problem, plan)
 
 
 def preference(profile: DeviceProfile, problem: Problem, plan: Plan) -> float:

@@ -26,7 +26,9 @@ class Problem:
     sums_need_row_pass: bool = False  # a column sum consumes dx, so it cannot run beside the rows
     segments: int = 1  # samples or heads whose column sums are kept apart
     transposed_bytes: int = 0  # the part of `element_bytes` that is contiguous from row to row
+    transposed_stores: int = 0  # the part of that which is written
     dynamic_rows: bool = False  # `rows` is only the first size seen
+    first_rows: int = 0  # that size, where the planner has put a larger one in its place
     dynamic_width: bool = False
     group_rows: int = 1  # neighbouring rows that share a statistic: the channels of a GroupNorm's group
     block: int = 1  # neighbouring columns that share a value, and so a tile
@@ -104,6 +106,7 @@ class Problem:
             column_values=0,
             column_sums=0,
             transposed_bytes=plain.element_bytes * is_transposed,
+            transposed_stores=itemsize * is_transposed,
             group_rows=channels // groups if op == "group_norm" else 1,
             over_positions=True,
             row_values=3 if op == "group_norm" and is_backward else 4,

@@ -13,6 +13,7 @@ from .problems import Problem
 from .registers import programs_per_core, registers_needed
 
 _HIDING_MICROSECONDS = 1.5  # bytes in flight for this long hide the latency twice over
+SECTOR_BYTES = 32  # the least that memory moves
 _LONG_LOOP = 16  # steps
 
 
@@ -87,6 +88,7 @@ def streaming(
         partials=traffic.partials / rate,
         runs=runs,
         lone_runs=runs * plan.strategy.streams,
+        torn_stores=_torn_stores(problem, config) * (steps.tensors > len(problem.loads)) / rate,
         trips=in_turn * (steps.trips + bool(steps.prologue_messages)) + weight_trips,
         prefetches=overlaps,
         serial_ops=in_turn * ops,
@@ -137,6 +139,13 @@ def streaming(
 
 def _filled_slots(problem: Problem, plan: Plan) -> float:
     return problem.group_rows / next_power_of_2(problem.group_rows) if plan.strategy.holds_groups else 1
+
+
+def _torn_stores(problem: Problem, config: LaunchConfig) -> float:
+    """How many runs of rows end inside a sector. Memory must then be read before it can be written."""
+    size = min(problem.stores, default=4)
+    is_torn = min(config.rows, problem.alignment) * size < SECTOR_BYTES
+    return is_torn * problem.transposed_stores / size * problem.rows / config.rows * problem.width
 
 
 def _run_bytes(problem: Problem, plan: Plan, config: LaunchConfig) -> float:

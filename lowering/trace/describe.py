@@ -57,6 +57,7 @@ def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Probl
     moved = [access for access in in_memory if not is_broadcast(access)]
     per_row = [a for a in in_memory if is_broadcast(a) and group.segment not in space.digits(a.index)]
     sizes = {access: V.graph.get_dtype(access.buffer).itemsize for access in moved}
+    transposed = {access: size for access, size in sizes.items() if space.is_transposed(access.index)}
     summed = program.needed_for(total.value for total in program.sums)
     used = program.needed_for(program.roots)
     runs = [space.run(access.index, axis) for access in moved for axis in (Axes.ROW, Axes.COLUMN)]
@@ -65,7 +66,8 @@ def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Probl
         width=max(1, hint(space.width)),
         loads=tuple(sorted(size for access, size in sizes.items() if not access.is_store)),
         stores=tuple(sorted(size for access, size in sizes.items() if access.is_store)),
-        transposed_bytes=sum(size for access, size in sizes.items() if space.is_transposed(access.index)),
+        transposed_bytes=sum(transposed.values()),
+        transposed_stores=sum(size for access, size in transposed.items() if access.is_store),
         live_values=_live_values(program),
         column_values=_weights(program) + len(per_row),
         row_reductions=tuple(count for phase in program.phases for count in _crossings(phase)),

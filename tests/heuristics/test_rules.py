@@ -286,3 +286,18 @@ def test_an_unknown_nvidia_gpu_gets_a_profile_from_its_properties():
     assert (profile.cores, profile.warps_per_engine, profile.architecture) == (24, 12, "sm_89")
     assert profile.bandwidth_gbs == 240
     assert plan(profile, backward(65536, 768)).programs % 24 == 0
+
+
+def test_wide_rows_that_straddle_sectors_take_tall_steps():
+    forward = dataclasses.replace(Problem.forward("layer_norm", 12544, 768, 2), alignment=4, transposed_stores=2)
+    backward = dataclasses.replace(Problem.backward("rms_norm", 12089, 928, 2), alignment=1, transposed_stores=2)
+    for problem, transposed in ((forward, 2), (forward, 4), (backward, 6)):
+        assert plan(H100, dataclasses.replace(problem, transposed_bytes=transposed)).configs[0].rows >= 32
+
+
+def test_few_symbolic_rows_get_a_shorter_step_than_many():
+    few, many = (
+        plan(H100, dataclasses.replace(Problem.forward("layer_norm", rows, 384, 4), dynamic_rows=True))
+        for rows in (32, 4224)
+    )
+    assert few.configs[0].rows < many.configs[0].rows and few.strategy is many.strategy

@@ -16,9 +16,10 @@ from ..plans import LaunchConfig, Plan, next_power_of_2
 from ..problems import Problem
 from ..registers import Footprint, shared_bytes_needed
 from ..schedules import Extent, Kernel, Schedule, Size
+from ..work import SECTOR_BYTES
 from . import column_sums
 
-_SECTOR_BYTES = 32  # where rows are the contiguous axis, a step that takes less wastes the rest
+SHORT_ROW = 512  # any device holds this many columns in registers
 _MANY = 2**20  # steps; each launch cuts the grid down to those that there are
 
 
@@ -95,7 +96,8 @@ class Strategy(abc.ABC):
     def configs(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[LaunchConfig]:
         """Shapes of a step in which every lane has work of its own."""
         most_rows = next_power_of_2(self._slots(problem, problem.rows / problem.segments))
-        in_a_run = 8 if problem.is_transposing else _SECTOR_BYTES // max(2, min(problem.loads, default=4))
+        # Where rows are the contiguous axis, a step that takes less than a sector of them wastes the rest.
+        in_a_run = 8 if problem.is_transposing else SECTOR_BYTES // max(2, min(problem.loads, default=4))
         least_rows = max(
             next_power_of_2(problem.group_rows) * self.holds_groups, min(in_a_run, most_rows) * draft.strided
         )

@@ -13,9 +13,7 @@ from ..plans import LaunchConfig, Plan, next_power_of_2
 from ..problems import Problem
 from ..registers import Footprint
 from ..work import Steps, Traffic, streaming
-from .base import Strategy
-
-_SHORT_ROW = 512  # any device holds this many columns in registers
+from .base import SHORT_ROW, Strategy
 
 
 class Looped(Strategy):
@@ -33,7 +31,7 @@ class Looped(Strategy):
 
     @staticmethod
     def why_not_to_stream(problem: Problem) -> str | None:
-        is_short = problem.width <= _SHORT_ROW and problem.group_rows == 1 and not problem.dynamic_width
+        is_short = problem.width <= SHORT_ROW and problem.group_rows == 1 and not problem.dynamic_width
         return "the rows are short" if is_short else None
 
     def tile_widths(self, problem: Problem) -> list[int]:

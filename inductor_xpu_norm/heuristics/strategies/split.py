@@ -20,6 +20,7 @@ from .looped import Looped
 
 _LAST_STEPS = (1, 4, 16)
 _FEW_ROWS = 256
+_FINISHING_LANES = 128  # with more, a tile's sums take longer to cross warps than a launch does
 
 
 def _growth(problem: Problem) -> int:
@@ -47,7 +48,7 @@ class Split(Looped):
 
     def allows(self, problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
         is_tall = problem.column_sums and _has_few_rows(problem) and not draft.strided and draft.tile_width >= 64
-        is_full = config.num_warps * draft.warp_size >= 128 and 8 <= elements_per_lane(draft, config) <= 16
+        is_full = config.num_warps * draft.warp_size == _FINISHING_LANES and 8 <= elements_per_lane(draft, config) <= 16
         return bool(is_tall and is_full) or super().allows(problem, draft, config)
 
     def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
@@ -57,7 +58,8 @@ class Split(Looped):
             programs = rules.grid_size(profile, problem, draft.registers, config, steps, draft.tiles)
             assert programs is not None
             drafts = [column_sums.in_two_stages(profile, problem, draft, programs, draft.tiles)]
-            if _has_few_rows(problem):  # one program takes them all, so its sums are final
+            if _has_few_rows(problem) and config.num_warps * draft.warp_size <= _FINISHING_LANES:
+                # One program takes them all, so its sums are final.
                 whole = FinishConfig(config.rows, config.num_warps, draft.tile_width)
                 registers = column_sums.roomiest(profile, draft, math.ceil(draft.tiles / profile.cores))
                 drafts += [replace(draft, programs=1, sum_stages=1, finishing=whole, registers=registers)]
@@ -103,6 +105,8 @@ class Split(Looped):
         )
         if draft.strided and draft.stages > 1:
             return  # staged loads would take on the layout of the partials
+        if problem.column_sums and rows > 1 and not draft.strided:
+            per_lane = 2  # every tile's program would read the partials of all of its rows
         if holds_groups and rows * columns <= lanes * per_lane and not problem.ends_in_reduction:
             yield FinishConfig(rows, config.num_warps, max(columns, lanes // rows)), True
 
