@@ -119,7 +119,7 @@ def test_norms_that_were_never_compiled_or_matched_are_listed():
 
 def test_a_kernel_that_holds_a_part_of_its_norm_says_so():
     def function(first, second):
-        return torch.cat([F.rms_norm(each, (32,)) for each in (first, second)]).flip(0)
+        return torch.cat([F.rms_norm(each, (32,)) for each in (first, second)]).sin().flip(0)
 
     assert "stores only statistics" in str(explained(function, torch.zeros(64, 32), torch.zeros(8, 32)))
     assert "only statistics" not in str(explained(nn.LayerNorm(32), torch.zeros(64, 32)))
