@@ -55,6 +55,13 @@ def shifted_windows(a, b, w):
     return a.roll((1, -2), (0, 1)).unflatten(1, (-1, window)).transpose(1, 2).reshape(a.shape)
 
 
+def interleaved(a, b, w):
+    out = torch.empty_like(a)
+    out[..., 0::2] = a[..., 0::2] * w[0::2] - b[..., 0::2]
+    out[..., 1::2] = a[..., 1::2] + b[..., 1::2] * w[1::2]
+    return out
+
+
 # Each maps two earlier values and a parameter to a new value of the same shape.
 NEIGHBOURS = {
     "add": lambda a, b, w: a + b,
@@ -73,6 +80,8 @@ NEIGHBOURS = {
     "softmax": lambda a, b, w: a + F.softmax(b, -1),
     "shifted_windows": shifted_windows,
     "in_place": in_place,
+    "interleaved": interleaved,
+    "joined_tokens": lambda a, b, w: torch.cat((a[:, 1:], b[:, :1]), 1) * w + b,
     "square_transpose": square_transpose,
 }
 _GRAPHS, _BATCH = (2000, 100) if DEVICE == "cpu" else (320, 20)
