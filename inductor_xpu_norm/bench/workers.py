@@ -147,7 +147,7 @@ class Pool:
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._processes: list[ProcessPoolExecutor] = []
         self._idle = [self._new_process() for _ in range(size)]
-        self._running: dict[Future[Any], ProcessPoolExecutor] = {}
+        self._running: dict[Future[Any], tuple[int, Job, ProcessPoolExecutor]] = {}
 
     def __enter__(self) -> Pool:
         return self
@@ -159,7 +159,7 @@ class Pool:
         self._folder.cleanup()
 
     def stream(self, jobs: Iterable[Job], until: float = math.inf) -> Iterator[tuple[Job, Result]]:
-        """Results as they come. Jobs that are unfinished at the `time.time()` of `until` are given up."""
+        """Results as they come, up to the `time.time()` of `until`. One that is late may come with the next stream."""
         return ((job, result) for _, job, _, result in self._dispatch(_run, jobs, until))
 
     def in_turns(self, jobs: Sequence[Job], rounds: int) -> list[Result]:
@@ -176,21 +176,22 @@ class Pool:
     def _dispatch(
         self, function: Callable[[int, Job], Any], jobs: Iterable[Job], until: float
     ) -> Iterator[tuple[int, Job, ProcessPoolExecutor, Result]]:
-        waiting, ours = enumerate(jobs), {}
+        waiting, ours = enumerate(jobs), set()
         while (left := until - time.time()) > 0:
             for number, job in itertools.islice(waiting, len(self._idle)):
                 process = self._idle.pop()
                 future = process.submit(function, number, job)
-                self._running[future], ours[future] = process, (number, job)
-            if self._idle and not ours:
+                self._running[future] = number, job, process
+                ours.add(future)
+            if self._idle and ours.isdisjoint(self._running):
                 return
             for future in wait(self._running, min(left, 3600), FIRST_COMPLETED).done:
-                process, result = self._running.pop(future), _result_of(future)
+                (number, job, process), result = self._running.pop(future), _result_of(future)
                 self._idle.append(self._new_process() if "error" in result else process)  # its device may be broken
                 if "error" in result and function is _run:
                     _stop(process)
-                if future in ours:
-                    yield *ours.pop(future), process, result
+                if future in ours or function is _run:
+                    yield number, job, process, result
 
     def _new_process(self) -> ProcessPoolExecutor:
         lock_path = os.path.join(self._folder.name, "device.lock")

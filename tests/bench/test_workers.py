@@ -14,6 +14,7 @@ class Job:
 
     def prepare(self, worker):
         actions = {"raises": lambda: 1 / 0, "dies": lambda: os._exit(1), "hangs": lambda: time.sleep(900)}
+        actions |= {"slow": lambda: time.sleep(1), "slower": lambda: time.sleep(4)}
         actions.get(self.does, int)()
         return lambda: {"pid": os.getpid()}
 
@@ -23,6 +24,8 @@ if __name__ == "__main__":
         results = dict(pool.stream(map(Job, ("raises", "fine", "dies"))))
         assert "ZeroDivisionError" in results[Job("raises")]["error"] and results[Job("dies")]["error"]
         assert [sorted(each) for each in pool.in_turns([Job("fine"), Job("fine")], 2)] == [["pid"], ["pid"]]
+        assert not [*pool.stream([Job("slow")], time.time() + 0.01)]
+        assert [job.does for job, _ in pool.stream([Job("slower")])] == ["slow", "slower"]
         assert [job.does for job, _ in pool.stream([Job("hangs"), Job("fine")], time.time() + 3)] == ["fine"]
         assert len([*pool.stream([Job("fine")] * 3)]) == 3
     print("done")
