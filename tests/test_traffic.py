@@ -8,7 +8,7 @@ import torch
 from harness import generate, launches
 from traffic import moved
 
-from inductor_xpu_norm.bench import cases
+from inductor_xpu_norm.bench import cases, kinds
 
 GROUPS = ("hard", "plain", "neighbours", "symbolic", "decoding", "generators", "quantized", "images")
 CASES = cases.select(GROUPS)
@@ -49,7 +49,7 @@ AWKWARD_NEIGHBOURS = {
 @pytest.mark.parametrize("name", AWKWARD_NEIGHBOURS)
 def test_where_we_would_move_more_bytes_the_norm_goes_to_stock(name):
     def function(x, weight):
-        return AWKWARD_NEIGHBOURS[name](cases.rms(x, weight))
+        return AWKWARD_NEIGHBOURS[name](kinds.rms(x, weight))
 
     inputs = [torch.empty(shape, dtype=torch.bfloat16) for shape in ((4096, 3072), (3072,))]
     assert moved(function, inputs, True)[0] <= moved(function, inputs, False)[0]
@@ -58,7 +58,7 @@ def test_where_we_would_move_more_bytes_the_norm_goes_to_stock(name):
 @pytest.mark.parametrize(("tokens", "is_combined"), [(512, True), (32768, False)])
 def test_small_independent_norms_share_a_combo_kernel(tokens, is_combined):
     def function(q, k, first, second):
-        return cases.rms(q, first), cases.rms(k, second)
+        return kinds.rms(q, first), kinds.rms(k, second)
 
     shapes = (tokens, 32, 128), (tokens, 8, 128), (128,), (128,)
     inputs = [torch.empty(shape, dtype=torch.bfloat16) for shape in shapes]
@@ -69,7 +69,7 @@ def test_small_independent_norms_share_a_combo_kernel(tokens, is_combined):
 
 def test_norms_that_wait_for_each_other_stay_ours_under_combo_kernels():
     def function(x, weight, matrix):
-        return cases.rms(cases.rms(x, weight) @ matrix, weight)
+        return kinds.rms(kinds.rms(x, weight) @ matrix, weight)
 
     inputs = torch.empty(8, 128), torch.empty(128), torch.empty(128, 128)
     assert len(generate(function, *inputs, options={"combo_kernels": True})[1].kernels) == 2

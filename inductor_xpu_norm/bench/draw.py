@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 import random
 
-from .cases import KINDS, Case
+from .cases import Case
+from .kinds import KINDS
 
 MAX_CASES = 10_000
 _ELEMENTS = 2**12, 2**26  # of one tensor

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from harness import DEVICE, FLOATS, STRATEGIES, Compiled, backend, check, compare, forced, profile_of_device, randn
 from spellings import deberta, layer_norm, llama
 
-from inductor_xpu_norm.bench.cases import KINDS, Case
+from inductor_xpu_norm.bench.cases import Case
+from inductor_xpu_norm.bench.kinds import KINDS
 from inductor_xpu_norm.lowering import decisions, profiles
 from inductor_xpu_norm.lowering.verify.standalone import concrete
 
