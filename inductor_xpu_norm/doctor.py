@@ -91,7 +91,7 @@ def _check_devices() -> Iterator[str]:
 
     if not (devices := profiles.gpus()):
         print("devices: no Intel or NVIDIA GPU. `plan`, `demo` and `explain(..., device=...)` work without one.")
-    if fault := tuning_file.fault_of(tuning_file.path(), profiles.present()):
+    if fault := tuning_file.checked(tuning_file.path(), profiles.present())[1]:
         warnings.filterwarnings("ignore", ".*built-in profile")  # it is reported here
         yield fault
     for device in devices:

@@ -24,6 +24,7 @@ from .heuristics.cost import Costs
 FORMAT_VERSION = 1
 _MAX_BYTES = 2**20  # a card takes 2 KB
 _BANDWIDTHS = 1, 1e6  # GB/s
+_UPGRADE = "Fix: upgrade inductor-xpu-norm, or run `inductor-xpu-norm tune --reset`."
 
 
 class Unusable(ValueError):
@@ -75,24 +76,24 @@ def tuned(profile: DeviceProfile, present: Callable[[], tuple[DeviceProfile, ...
 
 @functools.lru_cache(8)
 def _read_once(file: Path, _state: object, present: tuple[DeviceProfile, ...]) -> list[Tuning]:
-    if fault := fault_of(file, present):
+    tunings, fault = checked(file, present)
+    if fault:
         warnings.warn(f"inductor-xpu-norm uses its built-in profile. {fault}", stacklevel=2)
-        return []
-    return read(file)
+    return tunings
 
 
-def fault_of(file: Path, present: tuple[DeviceProfile, ...]) -> str | None:
-    """What is wrong with it, and the fix."""
+def checked(file: Path, present: tuple[DeviceProfile, ...]) -> tuple[list[Tuning], str | None]:
+    """Its tunings; or none, and what is wrong with it and the fix."""
     try:
         tunings = read(file)
     except Newer as error:
-        return f"{error}. Fix: upgrade inductor-xpu-norm, or run `inductor-xpu-norm tune --reset`."
+        return [], f"{error}. {_UPGRADE}"
     except Unusable as error:
-        return f"{error}. Fix: run `inductor-xpu-norm tune`, or `inductor-xpu-norm tune --reset`."
+        return [], f"{error}. Fix: run `inductor-xpu-norm tune`, or `inductor-xpu-norm tune --reset`."
     if tunings and present and not any(each.is_for(profile) for each in tunings for profile in present):
         cards = ", ".join(f"{each.device[:80]!r} with {each.cores} cores" for each in tunings[:3])
-        return f"{file} is for another card: {cards}. Fix: run `inductor-xpu-norm tune` on this one."
-    return None
+        return [], f"{file} is for another card: {cards}. Fix: run `inductor-xpu-norm tune` on this one."
+    return tunings, None
 
 
 def read(file: Path) -> list[Tuning]:
@@ -185,8 +186,8 @@ def _kept_from(file: Path) -> list[Tuning]:
         raise ValueError(f"cannot write {file}: it is a folder")
     try:
         return read(file)
-    except Newer:
-        raise ValueError(fault_of(file, ())) from None
+    except Newer as error:
+        raise ValueError(f"{error}. {_UPGRADE}") from None
     except Unusable:
         return []
 

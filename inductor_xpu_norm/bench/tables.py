@@ -21,8 +21,8 @@ _EFFICIENCY_TARGETS = {
     "symbolic": (0.85, 0.72),
 }
 _SPEEDUP_TARGETS = {"images": (1.5, 2.3), "untuned-images": (1.35, 2.0)}  # over stock
-_SLOWEST_OPERATOR, _SLOWEST_MODEL = 1 / 1.03, 0.99  # as a speed-up over stock
-_NOISE_US = 0.3
+SLOWEST_OPERATOR, _SLOWEST_MODEL = 1 / 1.03, 0.99  # as a speed-up over stock
+NOISE_US = 0.3
 _WORST_SWEEP = 1.08
 _WORST_LISTED = 5
 
@@ -62,7 +62,7 @@ def _operators(rows: list[Row]) -> Summary:
         summary.faults += _errors(row["case"], row)
         for key in _KEYS:
             for speedup in _ratios([row], "stock", "plugin", key):
-                if speedup < _SLOWEST_OPERATOR and row["peers"]["plugin"][key] * (1 - speedup) > _NOISE_US:
+                if speedup < SLOWEST_OPERATOR and row["peers"]["plugin"][key] * (1 - speedup) > NOISE_US:
                     summary.faults.append(f"{row['case']}: the {key[:-3]} runs at {speedup:.2f}x stock")
     for group in dict.fromkeys(row["group"] for row in rows if row["group"] != "tiny"):
         members = [row for row in rows if row["group"] == group]

@@ -12,6 +12,7 @@ from .plans import LaunchConfig, Plan
 from .problems import Problem
 from .registers import fits, register_modes, registers_needed
 from .strategies import STRATEGIES, Strategy
+from .strategies.base import pays_for_idle_launches
 
 WIDE_SHORTLIST = 8  # under max-autotune
 _WEIGHT_OF_FEW = 0.2
@@ -41,7 +42,7 @@ def candidates(profile: DeviceProfile, problem: Problem, only: str | None = None
     ranked = sorted(allowed, key=lambda each: score(profile, problem, each))
     if problem.dynamic_width:
         general = next((each for each in ranked if each.strategy.streams), None)
-        parts = rules.pays_for_idle_launches(profile, problem)
+        parts = pays_for_idle_launches(profile, problem)
         ranked = [
             replace(each, parts_copies=parts) if each.strategy.streams else replace(each, otherwise=general)
             for each in ranked

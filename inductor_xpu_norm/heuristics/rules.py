@@ -104,8 +104,3 @@ def shared_vector(problem: Problem) -> int | None:
 def loads_whole_vectors(problem: Problem, plan: Plan, config: LaunchConfig) -> bool:
     """Coalesced loops (oneDNN PR 2070): neighbouring lanes take neighbouring 16 bytes, where alignment allows."""
     return elements_per_lane(plan, config) >= problem.vector <= (config.rows if plan.strided else plan.tile_width)
-
-
-def pays_for_idle_launches(profile: DeviceProfile, problem: Problem) -> bool:
-    """A launch on an empty grid takes time on the host, and a problem that stays in the cache is bound by that."""
-    return problem.bytes >= profile.cache_bytes / 4

@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
         [f"{each.case} {each.direction}", *(f"{time:.1f}" for time in (each.before, each.after, each.stock))]
         for each in outcome.trials
     ]
-    notes = [*notes_on(outcome), f"It took {time.time() - start:.0f} s."]
+    notes = [*_notes_on(outcome), f"It took {time.time() - start:.0f} s."]
     if options.json:
         measured = {"trials": [*map(dataclasses.asdict, outcome.trials)], "failures": outcome.failures}
         report = {"suite": "tune", **environment, "kept": not outcome.objection, "tuning": dataclasses.asdict(tuning)}
@@ -70,7 +70,7 @@ def run(options: argparse.Namespace) -> int:
     return int(not outcome.is_conclusive)
 
 
-def notes_on(outcome: Outcome) -> Iterator[str]:
+def _notes_on(outcome: Outcome) -> Iterator[str]:
     profile = outcome.profile
     if outcome.timings:
         yield f"A copy moves {profile.bandwidth_gbs:g} GB/s. The costs are fitted to {outcome.timings} timings."

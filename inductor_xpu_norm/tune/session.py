@@ -15,6 +15,7 @@ from ..bench import cases
 from ..bench.cases import Case
 from ..bench.operators import MISMATCH, OperatorJob
 from ..bench.sweep import Spread, SweepJob
+from ..bench.tables import NOISE_US, SLOWEST_OPERATOR
 from ..bench.workers import Result
 from ..heuristics import DeviceProfile, cost, problems
 from ..heuristics.cost import Costs
@@ -36,10 +37,9 @@ _ROUNDS = (
 _GRACE = 0.06  # of the budget
 _LAST_SECONDS = 6  # to stop the workers, and to remove what they have built
 _SMALL, _LARGE = Case("rms", (8, 512)), Case("rms", (16384, 4096))
-_LOSS, _NOISE_US = 1.03, 0.3  # as in `bench --check`
 _LEAST_LOSSES = 2  # a kind of problem goes to stock on no fewer timings
 _LEAST_TRIALS = 4
-LEAST_GAIN = 1.01  # timings repeat no better
+_LEAST_GAIN = 1.01  # timings repeat no better
 
 
 class Card(Protocol):
@@ -68,17 +68,21 @@ class Outcome:
         return geometric_mean(getattr(each, side) / each.after for each in self.trials)
 
     @property
+    def has_mismatch(self) -> bool:
+        return any(MISMATCH in each for each in self.failures)
+
+    @property
     def is_conclusive(self) -> bool:
-        return len(self.trials) >= _LEAST_TRIALS and not any(MISMATCH in each for each in self.failures)
+        return len(self.trials) >= _LEAST_TRIALS and not self.has_mismatch
 
     @property
     def objection(self) -> str | None:
         """Why the profile should not be kept."""
-        if any(MISMATCH in each for each in self.failures):
+        if self.has_mismatch:
             return "a kernel gave a wrong result. Please report this output"
         if len(self.trials) < _LEAST_TRIALS:
             return "too little was measured in the time. Give a larger --budget"
-        return "it is no better than what was there" if self.speedup_over("before") < LEAST_GAIN else None
+        return "it is no better than what was there" if self.speedup_over("before") < _LEAST_GAIN else None
 
 
 class Session:
@@ -178,11 +182,12 @@ class Session:
         for (case, direction), swept in self._pooled().items():
             if case in self._stock:
                 ours, stock = swept.time_under(self._outcome.profile.costs), self._stock[case][f"{direction}_us"]
-                losses[swept.problem.kind(direction == "backward")].append(ours / (stock + _NOISE_US))
+                losses[swept.problem.kind(direction == "backward")].append(ours / (stock + NOISE_US))
         return tuple(
             kind
             for kind in problems.KINDS
-            if sum(each > 1 for each in losses[kind]) >= _LEAST_LOSSES and geometric_mean(losses[kind]) > _LOSS
+            if sum(each > 1 for each in losses[kind]) >= _LEAST_LOSSES
+            and geometric_mean(losses[kind]) > 1 / SLOWEST_OPERATOR
         )
 
     def _try_out(self, until: float) -> None:

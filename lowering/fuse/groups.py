@@ -16,6 +16,7 @@ from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
 from .. import compat
+from ..match.matching import COMPUTED_IN_FP32
 from ..match.tags import TAG, Norm, Reduces
 from .axes import Axes
 from .cycles import CycleChecker
@@ -27,7 +28,6 @@ MAX_COLUMN_SUMS = 6  # each takes a register for every element of the tile
 MIN_SEGMENT_ROWS = 32  # with fewer, each segment's partials are a large part of the traffic
 STENCIL = 4  # a pooling reads one tensor this often, and would do so again in each pass over an image
 MAX_TRANSPOSED_WIDTH = 1024  # beyond it too few rows are resident to fill a cache line, and a backward reads twice
-_COMPUTED_IN_FP32 = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def norm_of(node: BaseSchedulerNode) -> Norm | None:
@@ -187,7 +187,7 @@ class RowGroup:
         # Several warps may load a block's value, and they do not wait for the one that would overwrite it.
         is_plain = not (placement.mutates or self.over_positions or self._transposes(self.placements[0]))
         source = getattr(placement.loop.nodes[-1].node.data, "src_dtype", torch.float32)
-        return is_plain and self.block in (1, placement.block) and source in _COMPUTED_IN_FP32
+        return is_plain and self.block in (1, placement.block) and source in COMPUTED_IN_FP32
 
     def _is_hazard_free(self, placement: Placement) -> bool:
         """A buffer that the group writes may only be touched by the iteration that writes that element."""

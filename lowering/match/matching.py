@@ -17,7 +17,7 @@ from .hints import hints_for
 from .patterns import Found
 from .tags import TAG
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+COMPUTED_IN_FP32 = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def match_norms(module: GraphModule, is_trusted: Callable[[torch.device], bool]) -> bool:
@@ -53,7 +53,7 @@ def _reason_to_decline(found: Found, is_trusted: Callable[[torch.device], bool])
         return "Inductor is set to reduce in eager's order"
     if found.norm.over_positions and compat.is_batch_invariant():
         return "Inductor is set to be batch-invariant"
-    if value.dtype not in _DTYPES:
+    if value.dtype not in COMPUTED_IN_FP32:
         return f"it computes in {value.dtype}"
     if statically_known_true(value.numel() == 0):
         return "it is empty"

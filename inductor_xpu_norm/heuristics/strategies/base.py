@@ -23,6 +23,11 @@ SHORT_ROW = 512  # any device holds this many columns in registers
 _MANY = 2**20  # steps; each launch cuts the grid down to those that there are
 
 
+def pays_for_idle_launches(profile: DeviceProfile, problem: Problem) -> bool:
+    """A launch on an empty grid takes time on the host, and a problem that stays in the cache is bound by that."""
+    return problem.bytes >= profile.cache_bytes / 4
+
+
 def _has_few_groups(problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
     """Summing over groups takes a tile with a column for each. It should be no wider than the data."""
     return config.rows // next_power_of_2(problem.group_rows) <= max(4, draft.tile_width)

@@ -16,7 +16,7 @@ from ..registers import Footprint, fits, programs_per_core, register_modes
 from ..schedules import Extent, Kernel, Schedule
 from ..work import SECTOR_BYTES, Steps, Traffic, streaming
 from . import column_sums
-from .base import SHORT_ROW, Strategy
+from .base import SHORT_ROW, Strategy, pays_for_idle_launches
 
 _MAX_NARROW_TILES = 16
 _TRIPS_OF_A_WAVE = 5  # what a program takes from its start to its end, in trips to memory
@@ -30,7 +30,7 @@ class Resident(Strategy):
     def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
         if problem.dynamic_width and problem.over_positions:
             return "the image's size is symbolic, and may grow"
-        if problem.dynamic_width and not rules.pays_for_idle_launches(profile, problem):
+        if problem.dynamic_width and not pays_for_idle_launches(profile, problem):
             return "the width is symbolic, and so small a problem gains nothing from a second plan"
         is_misaligned = problem.alignment * min(problem.loads, default=4) < SECTOR_BYTES
         is_across = problem.transposed_bytes and not (problem.is_transposing or problem.over_positions)
