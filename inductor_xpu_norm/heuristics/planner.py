@@ -15,7 +15,7 @@ from .strategies import STRATEGIES, Strategy
 from .strategies.base import pays_for_idle_launches
 
 WIDE_SHORTLIST = 8  # under max-autotune
-_WEIGHT_OF_FEW = 0.2
+_WEIGHT_OF_FEW = 0.5
 _ENORMOUS = 32768  # there are seldom many rows of this width
 
 

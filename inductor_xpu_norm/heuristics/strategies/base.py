@@ -44,6 +44,7 @@ class Strategy(abc.ABC):
     rereads: ClassVar[bool] = False  # it unrolls a row's tiles, but does not keep them
     streams: ClassVar[bool] = False  # it loops over a row's tiles
     launches_each_pass: ClassVar[bool] = False
+    least_steps: ClassVar[int] = 1  # for a program with column sums
 
     @abc.abstractmethod
     def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
@@ -73,10 +74,18 @@ class Strategy(abc.ABC):
         programs = rules.grid_size(profile, problem, draft.registers, config, steps)
         if problem.column_sums:
             assert programs is not None
-            yield column_sums.in_two_stages(profile, problem, draft, programs)
+            yield self.in_two_stages(profile, problem, draft, programs)
         else:  # Inductor's own grid knows nothing of the slots that pad a group
             is_padded = next_power_of_2(problem.group_rows) != problem.group_rows
             yield replace(draft, programs=programs or (steps if is_padded else None))
+
+    def in_two_stages(
+        self, profile: DeviceProfile, problem: Problem, draft: Plan, programs: int, sharing: int = 1
+    ) -> Plan:
+        """`draft` on a grid of `programs` for each segment, times the `sharing` ones that split a row."""
+        plan = replace(draft, programs=programs)
+        first = replace(problem, rows=problem.first_rows or problem.rows)
+        return column_sums.with_finishing(profile, problem, plan, self.workers(first, plan, Extent.of(first)), sharing)
 
     def schedule(self, problem: Problem, plan: Plan, extent: Extent) -> Schedule:
         workers = self.workers(problem, plan, extent)
@@ -131,7 +140,7 @@ class Strategy(abc.ABC):
         if not plan.programs or not problem.dynamic_rows:
             return plan.programs or 0
         slots = extent.ceil_div(extent.segment_rows, problem.group_rows) * next_power_of_2(problem.group_rows)
-        return extent.clamp(plan.programs, extent.ceil_div(slots, plan.configs[0].rows))
+        return extent.clamp(plan.programs, extent.ceil_div(slots, plan.configs[0].rows * self.least_steps))
 
     def _slots(self, problem: Problem, rows: float) -> float:
         return rows / problem.group_rows * next_power_of_2(problem.group_rows) if self.holds_groups else rows

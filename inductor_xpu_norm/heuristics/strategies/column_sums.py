@@ -13,12 +13,16 @@ from ..problems import Problem
 from ..registers import programs_per_core, register_modes
 from ..schedules import Extent, Kernel, Schedule
 
+_MOST_TRIPS = 4
 
-def in_two_stages(profile: DeviceProfile, problem: Problem, draft: Plan, programs: int, sharing: int = 1) -> Plan:
-    """`draft` on a grid of `programs` for each segment, times the `sharing` ones that split a row."""
-    whole, part = (_config(profile, problem, each, draft.warp_size) for each in (programs * problem.segments, programs))
-    registers = roomiest(profile, draft, math.ceil(programs * problem.segments * sharing / profile.cores))
-    return replace(draft, programs=programs, finishing=whole, segment_finishing=part, registers=registers)
+
+def with_finishing(profile: DeviceProfile, problem: Problem, plan: Plan, expected: int, sharing: int) -> Plan:
+    """With symbolic rows, fewer programs than the plan's may be `expected` to leave partials."""
+    assert plan.programs
+    partials = max(expected, plan.programs // _MOST_TRIPS)
+    whole, part = (_config(profile, problem, each, plan.warp_size) for each in (partials * problem.segments, partials))
+    registers = roomiest(profile, plan, math.ceil(plan.programs * problem.segments * sharing / profile.cores))
+    return replace(plan, finishing=whole, segment_finishing=part, registers=registers)
 
 
 def finished(schedule: Schedule, plan: Plan, extent: Extent) -> Schedule:
@@ -30,11 +34,11 @@ def finished(schedule: Schedule, plan: Plan, extent: Extent) -> Schedule:
     return replace(schedule, kernels=kernels, workspaces={"partials": partials} | schedule.workspaces)
 
 
-def finishing_work(profile: DeviceProfile, problem: Problem, plan: Plan) -> list[Work]:
+def finishing_work(profile: DeviceProfile, problem: Problem, plan: Plan, workers: int) -> list[Work]:
     if plan.sum_stages != 2:
         return []
     config = plan.finishing_of(problem.segments > 1)
-    trips = math.ceil((plan.programs or 1) / config.rows)
+    trips = math.ceil(workers / config.rows)
     return [work.finishing(profile, config, _programs(plan, Extent.of(problem)), trips, 1, 1)]
 
 

@@ -71,7 +71,7 @@ class Resident(Strategy):
         for on_a_core in (resident // 2, resident // 4) if problem.column_sums else ():  # fewer leave fewer partials
             programs = profile.cores * on_a_core // problem.segments
             if 0 < programs < (full.programs or 0):
-                yield column_sums.in_two_stages(profile, problem, draft, programs)
+                yield self.in_two_stages(profile, problem, draft, programs)
 
     def work(self, profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchConfig) -> list[Work]:
         blocks = problem.segments * self.row_blocks(problem, config)
@@ -79,13 +79,14 @@ class Resident(Strategy):
         tensors = len(problem.loads) * (1 + self.rereads) + len(problem.stores)
         crossings = problem.row_reductions + (1,) * 2 * (problem.group_rows > 1)
         steps = Steps(programs, blocks, 1, plan.tiles, tensors, crossings, plan.sum_stages == 2)
-        traffic = Traffic(problem.bytes, partials=problem.partial_bytes(plan.programs or 0) * steps.has_sums)
+        workers = self.workers(problem, plan, Extent.of(problem))
+        traffic = Traffic(problem.bytes, partials=problem.partial_bytes(workers) * steps.has_sums)
         if self.rereads:
             read = problem.width * sum(problem.loads)
             steps = steps._replace(trips=1 + plan.tiles / 2)
             traffic = traffic._replace(repeated=problem.rows * read, distance=programs * read)
         rows = streaming(profile, problem, plan, config, steps, traffic)
-        return [rows, *column_sums.finishing_work(profile, problem, plan)]
+        return [rows, *column_sums.finishing_work(profile, problem, plan, workers)]
 
 
 class OneStage(Resident):

@@ -42,6 +42,7 @@ class Split(Looped):
     template = "split_rows"
     holds_groups = False
     launches_each_pass = True
+    least_steps = 4  # or the partials outweigh the rows
 
     def obstacle(self, profile: DeviceProfile, problem: Problem) -> str | None:
         return self.why_not_to_stream(problem)
@@ -54,10 +55,10 @@ class Split(Looped):
     def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
         config = draft.configs[0]
         if problem.column_sums:
-            steps = math.ceil(self.row_blocks(problem, config) / 4)  # or the partials outweigh the rows
+            steps = math.ceil(self.row_blocks(problem, config) / self.least_steps)
             programs = rules.grid_size(profile, problem, draft.registers, config, steps, draft.tiles)
             assert programs is not None
-            drafts = [column_sums.in_two_stages(profile, problem, draft, programs, draft.tiles)]
+            drafts = [self.in_two_stages(profile, problem, draft, programs, draft.tiles)]
             if _has_few_rows(problem) and config.num_warps * draft.warp_size <= _FINISHING_LANES:
                 # One program takes them all, so its sums are final.
                 whole = FinishConfig(config.rows, config.num_warps, draft.tile_width)
@@ -121,7 +122,7 @@ class Split(Looped):
         crossings = problem.row_reductions[: max(1, len(problem.row_reductions) // problem.phases)]
         combined = crossings + (1,) * 2 * (problem.group_rows > 1)
         prologue = problem.row_values * layout(problem, plan, config).rows
-        works = []
+        workers, works = self.workers(problem, plan, Extent.of(problem)), []
         for number in range(problem.passes):
             is_last, reduces = number == problem.passes - 1, number < problem.phases
             tensors = len(problem.loads) + len(problem.stores) * is_last
@@ -131,9 +132,9 @@ class Split(Looped):
                 steps = Steps(row_blocks * chunks, row_blocks * chunks, trips, trips * plan.unroll, tensors, crossings)
                 traffic = traffic._replace(partials=problem.rows * chunks * results * (4 if plan.strided else 32))
             elif problem.column_sums:
-                programs = (plan.programs or 1) * problem.segments * plan.tiles
+                programs = workers * problem.segments * plan.tiles
                 steps = Steps(programs, row_blocks * plan.tiles, 1, 1, tensors, (), has_sums=True)
-                traffic = traffic._replace(partials=problem.partial_bytes(plan.programs or 1) * (plan.sum_stages == 2))
+                traffic = traffic._replace(partials=problem.partial_bytes(workers) * (plan.sum_stages == 2))
             else:
                 programs, trips = row_blocks * math.ceil(plan.steps / plan.last_steps), min(plan.steps, plan.last_steps)
                 steps = Steps(programs, programs, trips, trips * plan.unroll, tensors, ())
@@ -146,7 +147,7 @@ class Split(Looped):
             if reduces and plan.combining and (is_last or not plan.folds_combining):
                 programs = self._combining_programs(problem, plan.combining, Extent.of(problem))
                 works.append(finishing(profile, plan.combining, programs, 1, results, len(combined)))
-        return works + column_sums.finishing_work(profile, problem, plan)
+        return works + column_sums.finishing_work(profile, problem, plan, workers)
 
     def schedule(self, problem: Problem, plan: Plan, extent: Extent) -> Schedule:
         workers, row_blocks = self.workers(problem, plan, extent), extent.ceil_div(extent.rows, plan.configs[0].rows)
