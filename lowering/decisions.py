@@ -15,7 +15,7 @@ from .. import heuristics
 
 if TYPE_CHECKING:
     from ..heuristics import DeviceProfile, Plan, Problem
-    from .codegen.render import Rendering
+    from .codegen.launches import Rendering
     from .match.tags import Norm
     from .trace.program import RowProgram
     from .trace.signature import KernelEnvironment

@@ -57,6 +57,7 @@ GROUPS = {
 }
 _VOCABULARY = 8192
 _TOLERANCE = 0.05  # on the relative L2 distance from stock, in half precision
+_SLACK_OF_ONE = 4  # the worst of hundreds of gradients is further off than all together
 
 
 def select(words: list[str]) -> list[str]:
@@ -136,7 +137,7 @@ class ModelJob:
             torch.manual_seed(1)
             output = _sample(step(forward), 4096)
             gradients = (each.grad for each in model.parameters() if each.grad is not None)
-            return [output, [value for each in gradients for value in _sample(each, 64)]]
+            return [output, *(_sample(each, 64) for each in gradients)]
 
         with config.patch(enabled=self.peer == "plugin"), decisions.uncached(), decisions.recording() as made:
             samples = sampled(compiled)
@@ -166,9 +167,15 @@ def _sample(tensor: Tensor, count: int) -> list[float]:
 
 
 def _distances(first: list[list[float]], second: list[list[float]]) -> list[float]:
-    """Of the outputs, and of the gradients if there are any. Results that are all zero give NaN, a mismatch."""
-    pairs = [(torch.tensor(ours), torch.tensor(theirs)) for ours, theirs in zip(first, second, strict=True) if theirs]
-    return [((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in pairs]
+    """Of the outputs, then of all gradients and of the worst one. Results that are all zero give NaN, a mismatch."""
+    pairs = [(torch.tensor(ours), torch.tensor(theirs)) for ours, theirs in zip(first, second, strict=True)]
+    errors, sizes = torch.tensor([[(ours - theirs).norm(), theirs.norm()] for ours, theirs in pairs]).T
+    distances = [errors[0] / sizes[0]]
+    if len(pairs) > 1:
+        # Some gradients are nothing but rounding, such as that of a bias before a norm.
+        scales = sizes[1:].clamp(min=sizes[1:][sizes[1:] != 0].nanmedian())
+        distances += [errors[1:].norm() / sizes[1:].norm(), (errors[1:] / scales).max()]
+    return [each.item() for each in distances]
 
 
 def compare(plugin: Result, stock: Result) -> None:
@@ -180,8 +187,7 @@ def compare(plugin: Result, stock: Result) -> None:
         return
     distances, stock["distances_from_eager"] = _distances(ours, stocks), _distances(eagers, stocks)
     # A deep ReLU network's gradients magnify rounding, as eager shows. With dropout eager draws other masks.
-    spreads = stock["distances_from_eager"] if stock["distances_from_eager"][0] <= _TOLERANCE else [0, 0]
-    plugin["relative_error"] = max(distances)
-    plugin["mismatch"] = not all(
-        each <= max(_TOLERANCE, spread) for each, spread in zip(distances, spreads, strict=False)
-    )
+    spreads = stock["distances_from_eager"] if stock["distances_from_eager"][0] <= _TOLERANCE else [0, 0, 0]
+    limits = [max(_TOLERANCE, each) * slack for each, slack in zip(spreads, (1, 1, _SLACK_OF_ONE), strict=False)]
+    plugin["distances"], plugin["relative_error"] = distances, max(distances[:2])
+    plugin["mismatch"] = not all(each <= limit for each, limit in zip(distances, limits, strict=True))

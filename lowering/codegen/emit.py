@@ -21,7 +21,8 @@ from .. import decisions
 from ..scheduling import FusedNorm, PlannedGroup
 from ..trace.signature import KernelEnvironment
 from .inplace import reusable_inputs
-from .render import KERNEL_NAME, Launch, Rendering, render, render_together
+from .launches import Launch, Rendering
+from .render import KERNEL_NAME, render, render_together
 
 _MAX_FINISHED_TOGETHER = 16  # each brings its own pointers; this keeps the arguments under OpenCL's minimum of 1 KB
 _NO_WORK = {

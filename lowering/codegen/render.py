@@ -8,13 +8,13 @@ import math
 import operator
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jinja2
 import jinja2.ext
 import sympy
-from torch.utils._sympy.functions import CeilDiv, Max, Min, Mod
+from torch.utils._sympy.functions import CeilDiv, Max, Min
 
 from ...heuristics import Extent, Kernel, Plan, Problem
 from ...heuristics.plans import next_power_of_2
@@ -22,6 +22,7 @@ from .. import compat
 from ..trace.program import Argument, RowProgram
 from ..trace.reductions import Gathering
 from ..trace.signature import RUN, KernelEnvironment
+from .launches import Launch, Rendering, Switch, either, is_aligned, is_within
 from .passes import Passes
 from .splice import Splicer
 
@@ -52,29 +53,6 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
-@dataclass(frozen=True)
-class Launch:
-    kernel: Kernel
-    label: str  # the strategy, or the part of it, for the kernel's name
-    source: str  # a module that defines KERNEL_NAME
-    arguments: tuple[Argument, ...]
-    programs: sympy.Expr | None  # None: one for each block of rows, which depends on the config
-    triton_meta: dict[str, Any]
-    inductor_meta: dict[str, Any]
-
-    @property
-    def extent(self) -> sympy.Expr:
-        """The programs, or the rows that they share. A launch is idle where it is zero."""
-        rows = (each.value for each in self.arguments if each.name == "xnumel")
-        return next(rows) if self.programs is None else self.programs
-
-
-@dataclass(frozen=True)
-class Rendering:
-    launches: tuple[Launch, ...]
-    workspaces: dict[str, sympy.Expr]  # the fp32 elements behind each workspace argument
-
-
 class _SymbolicExtent(Extent):
     @staticmethod
     def ceil_div(dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr:
@@ -96,45 +74,18 @@ def render(
     if plan.otherwise is None:
         assert plan.strategy.streams or not problem.dynamic_width
         return _render(program, problem, plan, environment, overwritten)
-    # Both plans launch, and the width leaves the grids of one empty. That takes no guard, and no branch in the wrapper.
-    fits = Max(0, Min(1, plan.tiles * plan.tile_width + 1 - program.width_size))
-    fits *= _is_aligned(program, math.gcd(_ALIGNED, problem.alignment))
-    first, second = (
-        _only_if(is_on, _render(program, problem, each, environment, overwritten))
-        for each, is_on in ((plan, fits), (plan.otherwise, 1 - fits))
-    )
-    sizes = (second.workspaces, first.workspaces)
-    workspaces = {name: sum(each.get(name, 0) for each in sizes) for name in first.workspaces | second.workspaces}
-    return Rendering(first.launches + second.launches, workspaces)
+    fits = is_within(program, plan.tiles * plan.tile_width) * is_aligned(program, math.gcd(_ALIGNED, problem.alignment))
+    return either(fits, *(_render(program, problem, each, environment, overwritten) for each in (plan, plan.otherwise)))
 
 
-def _is_aligned(program: RowProgram, alignment: int) -> sympy.Expr:
-    """0 or 1 at run time."""
-    return sympy.Mul(*(1 - Min(1, Mod(each.value, alignment)) for each in program.arguments if each.name == RUN))
-
-
-def _gated(launch: Launch, is_on: sympy.Expr) -> Launch:
-    if launch.programs is not None:
-        return replace(launch, programs=launch.programs * is_on)
-    arguments = (
-        replace(each, value=each.value * is_on) if each.name == "xnumel" else each for each in launch.arguments
-    )
-    return replace(launch, arguments=tuple(arguments))
-
-
-def _only_if(is_on: sympy.Expr, rendering: Rendering) -> Rendering:
-    workspaces = {name: size * is_on for name, size in rendering.workspaces.items()}
-    return Rendering(tuple(_gated(launch, is_on) for launch in rendering.launches), workspaces)
-
-
-def _copies(body: str, program: RowProgram, problem: Problem, plan: Plan) -> list[tuple[str, sympy.Expr]]:
+def _copies(body: str, program: RowProgram, problem: Problem, plan: Plan) -> list[tuple[str, Switch]]:
     """The kernels for rows of a symbolic length, each with when it runs."""
     copy = functools.partial(_environment().get_template("symbolic_width.py.jinja").render, body=body)
     if plan.otherwise:
         return [(copy(alignment=math.gcd(_ALIGNED, problem.alignment), is_certain=True), sympy.S.One)]
     if plan.parts_copies:
-        is_aligned = _is_aligned(program, _ALIGNED)
-        return [(copy(alignment=_ALIGNED, is_certain=True), is_aligned), (body, 1 - is_aligned)]
+        is_on = is_aligned(program, _ALIGNED)
+        return [(copy(alignment=_ALIGNED, is_certain=True), is_on), (body, 1 - is_on)]
     return [(copy(alignment=_ALIGNED, is_certain=False), sympy.S.One)]
 
 
@@ -166,7 +117,7 @@ def _render(
         body = _body(kernel, own, plan, passes=passes, chunks=chunks if chunks.is_Integer else "chunks")
         has_runs = not kernel.config and any(each.name == RUN for each in arguments)
         for code, is_on in _copies(body, program, problem, plan) if has_runs else [(body, sympy.S.One)]:
-            launches.append(_gated(_launch(kernel, code, program, plan, environment, arguments, overwritten), is_on))
+            launches.append(_launch(kernel, code, program, plan, environment, arguments, overwritten).only_if(is_on))
     return Rendering(tuple(launches), workspaces)
 
 

@@ -66,7 +66,7 @@ def test_check_objects_to_slowdowns_and_failures(plugin, fault):
 
 @pytest.mark.parametrize(("ours", "stocks", "is_mismatch"), [(1.01, 1.0, False), (1.1, 1.0, True), (0.0, 0.0, True)])
 def test_a_model_must_match_stock_on_results_that_are_not_all_zero(ours, stocks, is_mismatch):
-    plugin, stock = ({"samples": [[value] * 8, []], "eager_samples": [[stocks] * 8, []]} for value in (ours, stocks))
+    plugin, stock = ({"samples": [[value] * 8], "eager_samples": [[stocks] * 8]} for value in (ours, stocks))
     models.compare(plugin, stock)
     assert plugin["mismatch"] is is_mismatch
 
@@ -75,6 +75,17 @@ def test_a_model_must_match_stock_on_results_that_are_not_all_zero(ours, stocks,
 def test_gradients_may_differ_as_much_as_eagers_do_without_dropout(eager, is_mismatch):
     plugin, stock = ({"samples": [[1.0], [value]], "eager_samples": [[each] for each in eager]} for value in (1.1, 1.0))
     models.compare(plugin, stock)
+    assert plugin["mismatch"] is is_mismatch
+
+
+@pytest.mark.parametrize(
+    ("gradients", "is_mismatch"),
+    [([1000, 1, 1, -1e-4, 0], False), ([1000, 1, 2, 1e-4, 0], True), ([1000, 1, float("nan"), 1e-4, 0], True)],
+)
+def test_a_large_gradient_does_not_hide_a_wrong_one_and_rounding_is_no_mismatch(gradients, is_mismatch):
+    stocks = [[1.0], [1000.0], [1.0], [1.0], [1e-4], [0.0]]
+    plugin = {"samples": [[1.0], *([float(each)] for each in gradients)]}
+    models.compare(plugin, {"samples": stocks, "eager_samples": stocks})
     assert plugin["mismatch"] is is_mismatch
 
 
