@@ -39,14 +39,20 @@ class Resident(Strategy):
         return None
 
     def tile_widths(self, problem: Problem) -> list[int]:
-        # Halving a tile keeps the padding and doubles the code. It pays where it keeps a row in fewer lanes.
-        halves_pay = self.rereads or problem.transposed_bytes or problem.vector < problem.widest_vector
-        tilings = rules.column_tilings(problem.width)
-        widths = [each for tiles, each in tilings if tiles % 2 or halves_pay or tiles * each <= 256 * (tiles == 2)]
+        widths = [each for _, each in rules.column_tilings(problem.width)]
         # A warp that loads single elements covers few columns, and only more tiles keep a short row within it.
         of_a_warp = 32 * problem.vector
         needs_more = problem.vector <= 2 and rules.MAX_TILES < problem.width / of_a_warp <= _MAX_NARROW_TILES
         return widths + [of_a_warp] * (needs_more and not problem.transposed_bytes)
+
+    def allows(self, problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
+        """Halving a tile keeps the padding and doubles the code. It pays where it keeps a row in fewer lanes.
+
+        Triton spreads a tile's columns over all warps before it gives each a row of its own.
+        """
+        if draft.tiles % 2 or draft.strided or problem.vector < problem.widest_vector:
+            return True
+        return config.rows > 1 and elements_per_lane(draft, config) <= problem.vector
 
     def variants(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> list[Plan]:
         # Prefetching serves the steps of a long loop, which only column sums call for.
