@@ -24,7 +24,7 @@ from .. import heuristics
 from ..heuristics import DeviceProfile, Plan, Problem, planner
 from . import compat, decisions, profiles
 from .fallback import HandBack
-from .fuse.groups import FusionContext, RowGroup, norm_of
+from .fuse.groups import FusionContext, RowGroup, grown, norm_of
 from .match.tags import Norm, Reduces
 from .trace.describe import problem_of
 from .trace.program import RowProgram
@@ -117,8 +117,7 @@ def _combinable(groups: list[FusedNorm]) -> list[FusedNorm]:
 
 
 def _plan_group(seed: SchedulerNode, norm: Norm, context: FusionContext) -> PlannedGroup:
-    group = RowGroup(seed, norm, context)
-    group.grow()
+    group = grown(seed, norm, context)
     # In the forward of rows stock is near the limit, and no plan makes up for a further pass.
     if compat.nests_reductions() and not (group.is_backward or norm.over_positions) and (n := group.packing_left_out()):
         raise Unsupported(f"stock also fuses the packing of each {n} columns, and so moves fewer bytes")

@@ -114,9 +114,9 @@ def test_plan_describes_the_problem_that_compiling_does(op, function):
     ],
 )
 def test_so_it_does_for_images(capsys, op, norm):
-    _, outcome = generate(norm, torch.zeros(6, 40, 12, 20, requires_grad=True))
+    _, outcome = generate(norm, torch.zeros(6, 40, 16, 20, requires_grad=True))
     assert [each.problem for each in outcome.kernels] == [
-        Problem.of_image(op, (6, 40, 12, 20), 4, 4, False, is_backward) for is_backward in (False, True)
+        Problem.of_image(op, (6, 40, 16, 20), 4, 4, False, is_backward) for is_backward in (False, True)
     ]
     plans = json.loads(output(capsys, *PLAN, "--op", op, "--shape", "1,128,1024,1024", "--channels-last"))
     assert plans["forward"]["strategy"] == plans["backward"]["strategy"] == "split_rows"

@@ -109,9 +109,11 @@ class SweepJob:
             for tensor in written:
                 tensor.view(torch.uint8).zero_()
             launch(sets[0])
-            wanted = wanted or [tensor.float().clone() for tensor in written]
-            for got, want in zip(written, wanted, strict=True):
-                if not (got.float() - want).norm() <= _TOLERANCE * want.norm():
+            # A random statistic may be a tiny divisor, and overflow fp16.
+            results = [tensor.float().clamp(-1e4, 1e4) for tensor in written]
+            wanted = wanted or results
+            for got, want in zip(results, wanted, strict=True):
+                if not (got - want).norm() <= _TOLERANCE * want.norm():
                     raise AssertionError(f"{MISMATCH} between the first choice and {plan}")
             each_set = functools.partial(_launch_on_each, launch, sets)
             times.append(timing.microseconds([each_set], device, self.method, repeats=7)[0] / len(sets))

@@ -33,6 +33,7 @@ class Work(NamedTuple):
     serial_shuffles: float = 0
     barriers: float = 0
     waiting_warps: float = 0  # at all of those barriers
+    pooled_sums: float = 0  # a lane's accumulators of column sums, which cross warps once all steps are done
     # Instructions of whole warps, on the busiest core
     ops: float = 0
     row_ops: float = 0  # on the values of a row, which each of its lanes repeats
@@ -74,6 +75,9 @@ class Work(NamedTuple):
     gathering_warps: float = 0  # doublings of the warps that wait for a resident group's statistics
     many_chunks: float = 0  # doublings of the programs that share a row
     long_last_pass: float = 0  # doublings of a program's steps, in a pass too short to even that out
+    long_channels: float = 0  # doublings of a lane's elements beyond 16, in a resident image
+    cold_tiles: float = 0  # doublings of the unrolled tiles, in a launch too short to run their code twice
+    missing_warps: float = 0  # up to two halvings of a core's warps, where alignment keeps their loads narrow
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,7 @@ class Costs:
     serial_shuffle: float = 0.0068
     barrier: float = 0.087
     waiting_warp: float = 0.012
+    pooled_sum: float = 0.006
     op: float = 0.0001
     row_op: float = 0.00038
     costly_op: float = 0.00054
@@ -137,6 +142,9 @@ class Costs:
     gathering_warps: float = 0.025
     many_chunks: float = 0.01
     long_last_pass: float = 0.06
+    long_channels: float = 0.033
+    cold_tiles: float = 0.02
+    missing_warps: float = 0.013
 
 
 NAMES = [field.name for field in fields(Costs)]
@@ -188,4 +196,5 @@ def microseconds(costs: Costs, work: Work) -> float:
     mixing = 1 / (1 + costs.little_company / work.company**2 + costs.few_turns / work.turns)
     overlap = costs.least_overlap + costs.overlap * mixing
     factors = math.prod(getattr(costs, name) ** getattr(work, name) for name in _FACTORS)
-    return costs.launch + _blend(overlap, memory, latency, issue) * (1 + missed) * factors
+    fixed = costs.launch + work.pooled_sums * costs.pooled_sum
+    return fixed + _blend(overlap, memory, latency, issue) * (1 + missed) * factors

@@ -15,6 +15,7 @@ from .registers import programs_per_core, registers_needed
 _HIDING_MICROSECONDS = 1.5  # bytes in flight for this long hide the latency twice over
 SECTOR_BYTES = 32  # the least that memory moves
 _LONG_LOOP = 16  # steps
+_SHORT_MICROSECONDS = 5
 
 
 class Traffic(NamedTuple):
@@ -81,6 +82,10 @@ def streaming(
     keeps_weights = plan.hoist and each > 1
     weights = 0 if keeps_weights else problem.column_values
     size = problem.element_bytes / max(1, len(problem.loads + problem.stores))
+    shortness = max(0, 1 - problem.bytes / rate / _SHORT_MICROSECONDS)
+    warps_on_a_core = math.ceil(resident / profile.cores) * config.num_warps
+    missing_warps = min(2, max(0, math.log2(profile.engines_per_core * profile.warps_per_engine / warps_on_a_core)))
+    is_unrolled = not plan.strategy.streams
     return Work(
         memory=traffic.fresh / rate,
         repeated=traffic.repeated / rate,
@@ -97,6 +102,7 @@ def streaming(
         serial_shuffles=in_turn * len(steps.crossings) * depth,
         barriers=in_turn * barriers,
         waiting_warps=in_turn * barriers * contending,
+        pooled_sums=steps.has_sums * problem.column_sums * elements * (config.rows > 1),
         ops=issued * ops,
         row_ops=issued * row_ops,
         costly_ops=issued * costly,
@@ -131,9 +137,12 @@ def streaming(
         many_steps=steps.has_sums * math.log2(each),
         idle_registers=(steps.has_sums and each > 1) * max(0, 1 - needed),
         lone_rows=steps.has_sums / lanes.rows,
-        gathering_warps=(problem.over_positions and not plan.strategy.streams) * math.log2(config.num_warps),
+        gathering_warps=(problem.over_positions and is_unrolled) * math.log2(config.num_warps),
         many_chunks=math.log2(plan.chunks),
         long_last_pass=math.log2(plan.last_steps) * max(0, 1 - problem.bytes / profile.cache_bytes),
+        long_channels=(problem.over_positions and is_unrolled) * max(0, math.log2(elements / 16)),
+        cold_tiles=is_unrolled * shortness * math.log2(plan.tiles),
+        missing_warps=(problem.vector < problem.widest_vector) * missing_warps,
     )
 
 

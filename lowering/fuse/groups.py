@@ -6,6 +6,7 @@ import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import sympy
 import torch
@@ -15,6 +16,7 @@ from torch._inductor.scheduler import BaseSchedulerNode, Scheduler, SchedulerNod
 from torch._inductor.utils import sympy_product
 from torch._inductor.virtualized import V
 
+from ...heuristics.plans import next_power_of_2
 from .. import compat
 from ..match.matching import COMPUTED_IN_FP32
 from ..match.tags import TAG, Norm, Reduces
@@ -27,6 +29,7 @@ MAX_PLACEMENTS = 64  # Inductor's own `max_fusion_size`
 MAX_COLUMN_SUMS = 6  # each takes a register for every element of the tile
 MIN_SEGMENT_ROWS = 32  # with fewer, each segment's partials are a large part of the traffic
 STENCIL = 4  # a pooling reads one tensor this often, and would do so again in each pass over an image
+FEW_POSITIONS = 256  # the work on so short a channel's statistics rivals that on its elements
 MAX_TRANSPOSED_WIDTH = 1024  # beyond it too few rows are resident to fill a cache line, and a backward reads twice
 
 
@@ -84,6 +87,12 @@ class RowGroup:
             # A node can become admissible once the nodes between it and the group have joined.
             while any([self._admit(node, roles) for node in self._neighbours()]):  # noqa: C419
                 pass
+
+    def wastes_lanes_on_channels(self) -> bool:
+        """A GroupNorm's forward whose contiguous groups are short channels, padded to a power of two."""
+        is_short = self.space.width.is_Integer and self.space.width <= FEW_POSITIONS
+        is_padded = next_power_of_2(int(self.space.group_rows)) != self.space.group_rows
+        return bool(is_short and is_padded) and not (self.is_backward or any(map(self._transposes, self.placements)))
 
     def packing_left_out(self) -> int | None:
         """The columns that a neighbour joins into one value, as in a 4-bit quantization, if there is such a one."""
@@ -205,6 +214,15 @@ class RowGroup:
                 if (first.axes is Axes.COLUMN) != (second.role is Role.AFTER_COLUMN_SUM):
                     return False
         return all(_has_only_visible_order(*pair) for o in self.placements for pair in ((placement, o), (o, placement)))
+
+
+def grown(seed: SchedulerNode, norm: Norm, context: FusionContext) -> RowGroup:
+    group = RowGroup(seed, norm, context)
+    group.grow()
+    if norm.reduces is Reduces.GROUP and group.wastes_lanes_on_channels():  # a whole group makes a better row
+        whole = grown(seed, replace(norm, group_rows=1, reduces=Reduces.ROW), context)
+        return whole if whole.nodes == group.nodes else group
+    return group
 
 
 def _has_only_visible_order(later: Placement, earlier: Placement) -> bool:

@@ -55,6 +55,9 @@ def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Probl
         return not access.is_scatter and distinct * 4 <= hint(space.rows)
 
     moved = [access for access in in_memory if not is_broadcast(access)]
+    cached = [access for access in in_memory if is_broadcast(access) and not access.is_store]
+    if group.over_positions:  # where a row is a whole group, its channels' weights are gathered for each element
+        cached = [a for a in accesses if space.is_per_element(a.index) and is_per_block(a) and not a.is_store] or cached
     per_row = [a for a in in_memory if is_broadcast(a) and group.segment not in space.digits(a.index)]
     sizes = {access: V.graph.get_dtype(access.buffer).itemsize for access in moved}
     transposed = {access: size for access, size in sizes.items() if space.is_transposed(access.index)}
@@ -70,6 +73,7 @@ def problem_of(group: RowGroup, program: RowProgram, removed: set[str]) -> Probl
         transposed_stores=sum(size for access, size in transposed.items() if access.is_store),
         live_values=_live_values(program),
         column_values=_weights(program) + len(per_row),
+        sample_values=len(cached),
         row_reductions=tuple(count for phase in program.phases for count in _crossings(phase)),
         phases=len(program.phases),
         column_sums=len(program.sums),

@@ -301,3 +301,17 @@ def test_few_symbolic_rows_get_a_shorter_step_than_many():
         for rows in (32, 4224)
     )
     assert few.configs[0].rows < many.configs[0].rows and few.strategy is many.strategy
+
+
+def test_few_symbolic_rows_get_a_finishing_tile_for_few_partials():
+    few, many = (plan(H100, dataclasses.replace(backward(rows, 4096), dynamic_rows=True)) for rows in (8, 40000))
+    assert few.programs == many.programs and few.finishing.rows < many.finishing.rows
+
+
+def test_a_loop_leaves_registers_for_the_early_loads_of_a_samples_scale():
+    plain = Problem.forward("layer_norm", 528, 30440, 4)
+    draft = dataclasses.replace(candidates(H100, plain, "looped")[0], unroll=4, prefetch=True)
+    without, scaled = (
+        draft.strategy.footprint(H100, each, draft) for each in (plain, dataclasses.replace(plain, sample_values=2))
+    )
+    assert scaled.kept_values >= without.kept_values + 2 * 7

@@ -111,9 +111,24 @@ def test_each_plan_on_channels_last_with_an_offset(norm, plan):
     assert {kernel.plan.strategy.name for kernel in outcome.kernels} == {PLANS[plan]["name"]}
 
 
+@pytest.mark.parametrize(
+    ("shape", "last", "widths"),
+    [
+        ((2, 12, 5, 7), False, [105, 35]),
+        ((2, 12, 5, 7), True, [35, 35]),
+        ((2, 16, 5, 7), False, [35, 35]),
+        ((2, 12, 16, 17), False, [272, 272]),
+    ],
+    ids=["short", "channels_last", "power_of_two", "long"],
+)
+def test_a_forward_takes_a_group_of_short_channels_as_one_row(shape, last, widths):
+    outcome = check(lambda *inputs: F.silu(group(*inputs)), *operands(*shape, last=last))
+    assert [kernel.problem.width for kernel in outcome.kernels] == widths
+
+
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_constant_group_is_exactly_the_bias(plan):
-    x, w, b = operands(2, 12, 5, 7, grad=False)
+    x, w, b = operands(2, 12, 5, 7, last=True, grad=False)
     x[0, :3], x[1, 3:6] = 1234567.8, 8.5e37
     with forced(**PLANS[plan]), torch.no_grad():
         y = torch.compile(group, backend=backend())(x, w, b)

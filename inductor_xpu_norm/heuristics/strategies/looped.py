@@ -15,6 +15,8 @@ from ..registers import Footprint
 from ..work import Steps, Traffic, streaming
 from .base import SHORT_ROW, Strategy
 
+_MANY_ROWS = 8192
+
 
 class Looped(Strategy):
     name = label = "looped"
@@ -48,6 +50,8 @@ class Looped(Strategy):
             tallest = min(lanes // 2, max(128, problem.group_rows * 2))
             if draft.tile_width < min(32, problem.width / 8):  # the work on its rows would outweigh a narrower tile
                 return False
+            if self.holds_groups and not problem.over_positions and problem.rows >= _MANY_ROWS:
+                return config.rows <= tallest and draft.tile_width <= 64  # wider ones leave a core too few programs
             if self.holds_groups:
                 return config.rows <= max(tallest, next_power_of_2(problem.group_rows))
             return min(32, problem.rows / 2) <= config.rows <= tallest and lanes <= 256
@@ -82,7 +86,8 @@ class Looped(Strategy):
         kept = (
             max(*problem.row_reductions, problem.column_sums)
             + problem.column_values
-            + early_tiles * sum(size / 4 + early_load for size in problem.loads)
+            + early_tiles
+            * sum(size / 4 + early_load for size in problem.loads + problem.loads[:1] * problem.sample_values)
             + problem.is_transposing * compiler.second_layout * second_layouts
         )
         in_flight, scalars = (

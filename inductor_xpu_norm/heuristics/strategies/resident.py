@@ -52,7 +52,8 @@ class Resident(Strategy):
         """
         if draft.tiles % 2 or draft.strided or problem.vector < problem.widest_vector:
             return True
-        return config.rows > 1 and elements_per_lane(draft, config) <= problem.vector
+        is_one_warp = config.rows == config.num_warps and draft.tile_width == draft.warp_size * problem.vector
+        return (is_one_warp and not problem.column_sums) or (draft.tiles == 2 and draft.tile_width <= 128)
 
     def variants(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> list[Plan]:
         # Prefetching serves the steps of a long loop, which only column sums call for.
@@ -66,6 +67,7 @@ class Resident(Strategy):
         else:  # in a single step, early weights stay packed, and the compiler loads late ones early anyway
             kept = 0.25 + len(problem.row_reductions) / 4 + (plan.hoist + 1) * problem.column_values / 8
         kept += max(0, sum(problem.loads) / 4 - problem.live_values - 1)  # all loads go first, a pooling's too
+        kept += problem.over_positions * problem.sample_values * profile.compiler.address  # they are gathered
         # Elements that are loaded one by one each take a whole register, and an address.
         early = sum(problem.loads) / 4 if problem.vector > 1 else len(problem.loads) * (1 + profile.compiler.address)
         return Footprint(plan.tiles, plan.tiles * (kept + plan.prefetch * early))
