@@ -28,6 +28,7 @@ class Compiler:
     streamed: float = 0.4  # the part of a loop's tile that it works on at once
     keeps_packed: bool = False  # it holds a loaded element both as it came and in fp32
     address: float = 0  # for each load that is not a whole vector
+    gather: float = 0  # for each weight that is looked up by the element, in a layout of its own
     costly_op: float = 0  # for each exponential or division of an element in flight
     row_value: float = 0  # for each one of each of a lane's rows, beyond what the strategy holds
     # In a loop over columns, for each element of a tile
@@ -43,6 +44,7 @@ _INTEL = Compiler(
     streamed=1,
     keeps_packed=True,
     address=0.25,
+    gather=2,
     row_value=0.6,
     early_load=0.8,
     costly_op=0.4,

@@ -67,7 +67,7 @@ class Resident(Strategy):
         else:  # in a single step, early weights stay packed, and the compiler loads late ones early anyway
             kept = 0.25 + len(problem.row_reductions) / 4 + (plan.hoist + 1) * problem.column_values / 8
         kept += max(0, sum(problem.loads) / 4 - problem.live_values - 1)  # all loads go first, a pooling's too
-        kept += problem.over_positions * problem.sample_values * profile.compiler.address  # they are gathered
+        kept += problem.over_positions * problem.sample_values * profile.compiler.gather
         # Elements that are loaded one by one each take a whole register, and an address.
         early = sum(problem.loads) / 4 if problem.vector > 1 else len(problem.loads) * (1 + profile.compiler.address)
         return Footprint(plan.tiles, plan.tiles * (kept + plan.prefetch * early))
