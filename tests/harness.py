@@ -147,7 +147,7 @@ def generate(function, *inputs, profile="h100", **options):
 
 
 def launches(source):
-    return re.findall(r"^ +(\w+)\.run\(", source, re.MULTILINE) + re.findall(r"\.sum\(dim=0\)", source)
+    return re.findall(r"^ +(\w+)\.run\(", source, re.MULTILINE) + re.findall(r"\.sum\(dim=0\b", source)
 
 
 STRATEGIES = list(heuristics.STRATEGIES)

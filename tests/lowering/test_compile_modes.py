@@ -116,7 +116,7 @@ def test_modes_that_need_a_device(options):
 @pytest.mark.gpu
 @pytest.mark.parametrize("setting", ["triton.cudagraphs", "max_autotune", "cpp_wrapper"])
 def test_the_idle_launches_of_a_symbolic_width(setting):
-    randn(2).sin().sum().backward()  # the C++ wrapper, stock's too, needs a CUDA context on autograd's thread
+    randn(2).sin().sum().backward()  # gives autograd's thread a CUDA context, which the C++ wrapper needs
     compiled = torch.compile(layer_norm, dynamic=True)
     with torch._inductor.config.patch({setting: True}), decisions.recording() as made:
         for width in (768, 768, 768, 1001, 1001, 1001, 512):
