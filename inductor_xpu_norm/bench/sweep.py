@@ -23,6 +23,7 @@ from .workers import Result, Worker
 
 _BUILD_SECONDS = 20  # for the candidates of one kernel
 _TOLERANCE = 3e-2  # on the relative L2 distance between two candidates' outputs
+_FP16_MAX = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class SweepJob:
                 tensor.view(torch.uint8).zero_()
             launch(sets[0])
             # A random statistic may be a tiny divisor, and overflow fp16.
-            results = [tensor.float().clamp(-1e4, 1e4) for tensor in written]
+            results = [tensor.float().nan_to_num(math.nan, _FP16_MAX, -_FP16_MAX) for tensor in written]
             wanted = wanted or results
             for got, want in zip(results, wanted, strict=True):
                 if not (got - want).norm() <= _TOLERANCE * want.norm():

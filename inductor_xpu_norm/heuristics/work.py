@@ -66,7 +66,8 @@ def streaming(
     in_turn = each * max(1.0, waves)
     on_a_core = math.ceil(steps.programs / profile.cores) * steps.blocks / steps.programs
     issued = on_a_core * config.num_warps * plan.warp_size / 32
-    resident = min(steps.programs, slots)
+    resident, is_unrolled = min(steps.programs, slots), not plan.strategy.streams
+    together = math.ceil(resident / profile.cores)  # programs on a core
     rate = profile.bandwidth_gbs * 1e3
     in_flight = resident * config.rows * plan.tile_width * steps.tiles / steps.trips * max(1, sum(problem.loads))
     backlog = math.log2(in_flight / (rate * _HIDING_MICROSECONDS))
@@ -76,16 +77,15 @@ def streaming(
     needed = registers_needed(profile, problem, plan, config) / plan.registers.per_lane if steps.has_sums else 0
     overlaps = plan.overlaps and each * steps.trips > 1
     # A load cannot pass a store, so each tile waits for its own late weights, unless they are in the first-level cache.
-    weight_trips = (not plan.hoist and not plan.strategy.streams) * bool(problem.column_values) * steps.tiles / 2
+    weight_trips = (not plan.hoist and is_unrolled) * bool(problem.column_values) * steps.tiles / 2
     is_one_loop = plan.strategy.streams and not plan.strategy.launches_each_pass and not problem.is_transposing
     is_cached_loop = is_one_loop and traffic.distance < profile.cache_bytes
     keeps_weights = plan.hoist and each > 1
     weights = 0 if keeps_weights else problem.column_values
     size = problem.element_bytes / max(1, len(problem.loads + problem.stores))
     shortness = max(0, 1 - problem.bytes / rate / _SHORT_MICROSECONDS)
-    warps_on_a_core = math.ceil(resident / profile.cores) * config.num_warps
+    warps_on_a_core = together * config.num_warps
     missing_warps = min(2, max(0, math.log2(profile.engines_per_core * profile.warps_per_engine / warps_on_a_core)))
-    is_unrolled = not plan.strategy.streams
     return Work(
         memory=traffic.fresh / rate,
         repeated=traffic.repeated / rate,
@@ -110,7 +110,7 @@ def streaming(
         shuffles=issued * shuffles,
         programs=steps.programs / profile.cores,
         kilobytes=on_a_core * steps.tiles * plan.tile_width * (config.rows * steps.tensors + weights) * size / 1e3,
-        company=math.ceil(resident / profile.cores) * (1 + overlaps),
+        company=together * (1 + overlaps),
         turns=in_turn * steps.trips,
         cached_loop=min(1, traffic.repeated / max(1, traffic.fresh)) * is_cached_loop,
         narrow_warps=plan.warp_size < 32,

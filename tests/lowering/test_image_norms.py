@@ -127,8 +127,9 @@ def test_a_forward_takes_a_group_of_short_channels_as_one_row(shape, last, width
 
 
 @pytest.mark.parametrize("plan", PLANS)
-def test_a_constant_group_is_exactly_the_bias(plan):
-    x, w, b = operands(2, 12, 5, 7, last=True, grad=False)
+@LAYOUTS
+def test_a_constant_group_is_exactly_the_bias(plan, last):
+    x, w, b = operands(2, 12, 5, 7, last=last, grad=False)
     x[0, :3], x[1, 3:6] = 1234567.8, 8.5e37
     with forced(**PLANS[plan]), torch.no_grad():
         y = torch.compile(group, backend=backend())(x, w, b)
