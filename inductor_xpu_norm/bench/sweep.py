@@ -110,7 +110,7 @@ class SweepJob:
             for tensor in written:
                 tensor.view(torch.uint8).zero_()
             launch(sets[0])
-            # A random statistic may be a tiny divisor, and overflow fp16.
+            # Sums over random statistics may overflow fp16.
             results = [tensor.float().nan_to_num(math.nan, _FP16_MAX, -_FP16_MAX) for tensor in written]
             wanted = wanted or results
             for got, want in zip(results, wanted, strict=True):

@@ -157,6 +157,30 @@ class Moments(Reduction):
         return [1, 2] * alike
 
 
+class HalfMoments(Moments):
+    """Of up to `MOST` values in half precision. Where they are nearly equal, their sum in fp32 is exact.
+
+    So a resident row has no rounding to correct. Running values have all the bits of fp32, and do.
+    """
+
+    MOST = 2**13  # fp32 has this many times the precision of fp16
+
+    def _term(self, part: Part, count: str) -> str:
+        return super()._term(part, count) if part.count else f"{part.values[0]} * {1 / self.MOST}"
+
+    def _correct(self, parts: list[Part], count: str) -> list[str]:
+        if parts[0].count:
+            return super()._correct(parts, count)
+        mean, m2 = self.results
+        lines = [_sum_together([mean], [self.lanes]), f"{mean} = exact_share({mean}, {count} / {self.MOST})"]
+        for number, part in enumerate(parts):
+            lines += [
+                f"{mean}_deviation = tl.where({part.mask}, {part.values[0]} - {mean}, 0.0)",
+                f"{m2}_lanes {'+=' if number else '='} {mean}_deviation * {mean}_deviation",
+            ]
+        return [*lines, _sum_together([m2], [f"{m2}_lanes"])]
+
+
 KINDS: dict[str, type[Reduction]] = {"sum": Sum, "max": Max, "min": Min, "welford_reduce": Moments}  # Inductor's names
 
 

@@ -28,7 +28,7 @@ from ..fuse.groups import RowGroup
 from ..fuse.placements import Placement, Role, paired
 from .ops import Address, BoundsCheck, Code, Compute, Load, Op, Statement, Store, operand
 from .program import COLUMN_OPERANDS, ColumnSum, RowProgram, Segments
-from .reductions import KINDS, Moments, Reduction, Sum
+from .reductions import KINDS, HalfMoments, Moments, Reduction, Sum
 from .signature import RUN, describe_arguments
 
 _COORDINATES = {Axes.ROW: sympy_index_symbol(operand("xindex")), Axes.COLUMN: sympy_index_symbol(operand("rindex"))}
@@ -59,6 +59,14 @@ class _Printer(TritonKernel):
 def _name(value: object) -> str:
     (name,) = Code.of(value).operands
     return name
+
+
+def _row_count(rows: sympy.Expr) -> str:
+    """Lanes that run along rows load vectors only if the mask is known to end at a multiple of their length."""
+    if rows.is_Integer:
+        return str(rows)
+    known = next(each for each in (16, 8, 4, 2, 1) if V.graph.sizevars.statically_known_multiple_of(rows, each))
+    return "xnumel" if known in (1, 16) else f"(xnumel // {known} * {known})"  # the signature tells of 16
 
 
 def trace(group: RowGroup, removed: set[str]) -> tuple[RowProgram, TritonKernel]:
@@ -102,6 +110,7 @@ class _Tracer(WrapperHandler):
         self._is_per_block = False
         self._stored: dict[str, tuple[CSEVariable, bool]] = {}  # with whether it is a value of blocks
         self._ops: dict[str, Op] = {}
+        self._halves: set[CSEVariable] = set()  # in fp32, with the value of a load in half precision
         self._statements: list[Statement] = []
         self._reductions: dict[tuple[type[Reduction], str], tuple[CSEVariable, ...]] = {}
         self._sums: dict[str, tuple[str, bool, list[Statement]]] = {}
@@ -128,7 +137,7 @@ class _Tracer(WrapperHandler):
             segments = Segments(count, segment_rows, run, digit.length)
         rows, width = self._space.rows, self._space.width
         return RowProgram(
-            rows=str(rows) if rows.is_Integer else "xnumel",
+            rows=_row_count(rows),
             width=str(width) if width.is_Integer else f"({self._print(width)}).to({self._printer.index_dtype})",
             group_rows=int(self._space.group_rows),
             block=self._group.block,
@@ -182,6 +191,8 @@ class _Tracer(WrapperHandler):
     def _default(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = getattr(self._inner, name)(*args, **kwargs)
         self._record_printed(name)
+        if name == "to_dtype" and args[0] in self._halves and result.dtype == torch.float32:
+            self._halves.add(result)
         return result
 
     # Indexing
@@ -303,7 +314,8 @@ class _Tracer(WrapperHandler):
         offset = self._tensor_of(index)
         value = self._load(self._address(pointer, index, offset, self._mask_for(offset)), dtype)
         if dtype in _HALF:
-            return self._define(f"{value}.to(tl.float32)", torch.float32)
+            value = self._define(f"{value}.to(tl.float32)", torch.float32)
+            self._halves.add(value)
         return self._define(f"{value}.to(tl.int1)", dtype) if dtype == torch.bool else value
 
     def store(self, name: str, index: sympy.Expr, value: CSEVariable, mode: str | None = None) -> None:
@@ -357,13 +369,15 @@ class _Tracer(WrapperHandler):
             self._is_per_block = True  # for the store that follows
             blocks = f"in_blocks({value}, {_COORDINATES[Axes.COLUMN]}, {self._group.block})"
             return self._define(f"{kind.function}({blocks}, 2)", torch.float32)
+        if kind is Moments and value in self._halves and count.is_Integer and count <= HalfMoments.MOST:
+            kind = HalfMoments
         if (key := (kind, _name(value))) not in self._reductions:
             self._reductions[key] = tuple(self._result_of(value, Axes.ROW) for _ in range(kind.result_count))
         results = self._reductions[key]
         if self._placement.role is Role.GROUP_REDUCTION:
             results = (self._sum_of_group(str(results[0])),) if kind is Sum else self._moments_of_group(*results)
             count *= self._space.group_rows
-        return (*results, self.value_expr(count, torch.float32)) if kind is Moments else results[0]
+        return (*results, self.value_expr(count, torch.float32)) if issubclass(kind, Moments) else results[0]
 
     # Groups: each row is reduced alone, and the rest is arithmetic on values of rows.
 

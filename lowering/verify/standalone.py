@@ -27,13 +27,14 @@ DTYPES = {
 
 def example_buffers(kernel: Templated, device: torch.device) -> dict[str, torch.Tensor]:
     """Data for each pointer argument. Integers are zero, which is a valid index."""
-    types = {argument.name: DTYPES[argument.type] for argument in kernel.program.arguments if argument.is_pointer}
-    return {
-        name: (torch.randn if dtype.is_floating_point else torch.zeros)(kernel.buffer_sizes[name], device=device).to(
-            dtype
-        )
-        for name, dtype in types.items()
-    }
+
+    def example(size: int, dtype: torch.dtype) -> torch.Tensor:
+        values = torch.randn(size, device=device)
+        # A saved statistic may be a divisor.
+        return (values.abs().add(0.25).copysign(values) * dtype.is_floating_point).to(dtype)
+
+    pointers = (argument for argument in kernel.program.arguments if argument.is_pointer)
+    return {each.name: example(kernel.buffer_sizes[each.name], DTYPES[each.type]) for each in pointers}
 
 
 def concrete(kernel: Templated, size: Any) -> int:

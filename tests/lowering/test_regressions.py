@@ -3,13 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, STRATEGIES, backend, check, compare, evaluate, forced, generate, randn
+from harness import DEVICE, STRATEGIES, Compiled, backend, check, compare, evaluate, forced, generate, randn
 from spellings import layer_norm, llama
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import config as inductor_config
 
 from inductor_xpu_norm import config, offline_backend
 from inductor_xpu_norm.heuristics import PROFILES, Problem, plan
+from inductor_xpu_norm.lowering import decisions
 
 BF16 = torch.bfloat16
 
@@ -36,6 +37,22 @@ def test_extreme_constant_and_offset_rows(strategy):
         for row in range(1, 7):  # each on its own, so that a large row hides no error in a small one
             compare(compiled, layer_norm, [x[row].repeat(12, 1).to(DEVICE).requires_grad_(), w, b], slack=2)
     assert torch._dynamo.utils.counters["inductor_xpu_norm"]["templated"] >= 2
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float16])
+@pytest.mark.parametrize("width", [70, 8191, 8193])
+@pytest.mark.parametrize("strategy", ["resident", "looped"])
+def test_constant_and_nearly_constant_rows_in_half_precision(strategy, width, dtype):
+    limits = torch.finfo(dtype)
+    constants = torch.cat([torch.tensor([limits.max, -limits.max, 0]), 3000 * torch.randn(29)]).to(dtype)
+    x, (w, b) = constants[:, None].repeat(1, width).to(DEVICE), affine(width, dtype)
+    with forced(strategy, 2048, rows=1), decisions.recording() as made, torch.no_grad():
+        compiled = torch.compile(layer_norm, backend=backend())
+        assert torch.equal(compiled(x, w, b), b.expand_as(x))
+        x[3:, 5] *= 1 + 2 * limits.eps
+        compare(compiled, layer_norm, [x, w, b])
+    (launch,) = Compiled(made).kernels[0].rendering.launches
+    assert ("corrected(" in launch.source) == (strategy == "looped" or width > 8192)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -84,3 +84,19 @@ def test_every_template_compiles_for_sm_90(tmp_path):
     rows = {f"{label}_rows" for label in ("resident", "strided", "looped", "split", "combine")}
     sums = {f"{label}two_stage" for label in ("", "strided_", "reread_", "split_")}
     assert set(built) >= {*rows, *sums, "one_stage", "finish_sums"}
+
+
+SYMBOLIC_ROWS = """
+from harness import generate
+from sm90 import compile_for_sm90
+from inductor_xpu_norm.bench.cases import Case
+
+case = Case.parse("ln_nchw 50x32x14x14 bf16 dyn")
+for kernel in generate(case.function, *case.inputs("cpu"), dynamic=False)[1].kernels:
+    print(compile_for_sm90(kernel.rendering.launches[0]).asm["ptx"].count("st.global.v2.b32"))
+"""
+
+
+def test_a_symbolic_batch_keeps_the_vectors_that_its_positions_allow(tmp_path):
+    forward, backward = map(int, python(SYMBOLIC_ROWS, cwd=tmp_path, TRITON_INTERPRET=None).stdout.split())
+    assert forward and backward

@@ -160,6 +160,8 @@ class Reread(Resident):
             return "there are no column sums"
         if problem.phases > 1 or problem.transposed_bytes:
             return "the rows have several phases, or are not contiguous"
+        if problem.vector < problem.widest_vector:
+            return "the rows are not aligned, and so many narrow loads would spill"
         return super().obstacle(profile, problem)
 
     def allows(self, problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
