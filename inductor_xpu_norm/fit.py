@@ -21,7 +21,7 @@ _NOISE = 0.02  # errors beyond it count ever less, and modelled times within it 
 # The weights of the objective's terms, against the error within a problem
 _LEVEL = 0.05  # a problem's common error changes no choice, but keeps the times meaningful
 _REGRET, _SQUARED_REGRET = 0.5, 3.0
-_PRIOR = 7e-4  # holds a constant that the data says nothing about near its start
+_PRIOR = 0.1  # against one problem. It holds a constant that the data says nothing about near its start
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,12 @@ def read(path: Path) -> list[Swept]:
     return swept
 
 
-def fit(sweeps: Sequence[Swept], start: Costs = Costs(), prior: float = _PRIOR) -> Costs:  # noqa: B008
+def fit(sweeps: Sequence[Swept], start: Costs = Costs(), prior: float = 0) -> Costs:  # noqa: B008
     """Minimize the errors in the logarithms of the times, and above all the time lost by the choices that follow."""
     import numpy as np
     from scipy.optimize import minimize
 
+    prior = prior or _PRIOR / len(sweeps)
     timed = [(number, each, plan) for number, each in enumerate(sweeps) for plan in each.plans]
     launches = [plan.strategy.work(each.profile, each.problem, plan, plan.configs[0]) for _, each, plan in timed]
     columns: Any = np.array([work for works in launches for work in works], dtype=float).T.copy()

@@ -78,6 +78,13 @@ class Work(NamedTuple):
     long_channels: float = 0  # doublings of a lane's elements beyond 16, in a resident image
     cold_tiles: float = 0  # doublings of the unrolled tiles, in a launch too short to run their code twice
     missing_warps: float = 0  # up to two halvings of a core's warps, where alignment keeps their loads narrow
+    starting_warps: float = 0  # doublings of a program's warps, in a short launch
+    costly_sums: float = 0  # doublings of a lane's elements, for each costly op that competes with resident sums
+    scattered_rows: float = 0  # doublings of the rows that a lane touches, where it loads their columns narrowly
+    last_registers: float = 0  # 0 to 1, as a kernel without a cap nears the most that its warps can have
+    queued_loads: float = 0  # doublings of a lane's narrow loads in one step of an image's loop
+    one_short_wave: float = 0  # 0 to 1, as the chunks of a short launch come to just fill the device
+    cold_rereads: float = 0  # 1 over the steps of a program that rereads its rows, whose long code runs cold at first
 
 
 @dataclass(frozen=True)
@@ -145,6 +152,13 @@ class Costs:
     long_channels: float = 0.033
     cold_tiles: float = 0.02
     missing_warps: float = 0.013
+    starting_warps: float = 0.075
+    costly_sums: float = 0.012
+    scattered_rows: float = 0.055
+    last_registers: float = 0.06
+    queued_loads: float = 0.045
+    one_short_wave: float = 0.22
+    cold_rereads: float = 0.4
 
 
 NAMES = [field.name for field in fields(Costs)]

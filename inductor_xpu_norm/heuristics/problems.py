@@ -33,7 +33,7 @@ class Problem:
     group_rows: int = 1  # neighbouring rows that share a statistic: the channels of a GroupNorm's group
     block: int = 1  # neighbouring columns that share a value, and so a tile
     over_positions: bool = False  # the columns are an image's positions, so a symbolic width may grow a thousandfold
-    sample_values: int = 0  # such as a sample's scale: loaded like elements, but from the cache
+    sample_values: int = 0  # loaded like elements, but from the cache: a sample's scale, a whole group's weights
     row_values: int = 1  # such as the mean: one for each row, used by all of its columns
     costly_ops: int = 0  # exponentials, divisions and the like, for each element
     ends_in_reduction: bool = False  # no output of the elements waits for the last phase

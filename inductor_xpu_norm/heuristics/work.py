@@ -10,7 +10,7 @@ from .devices import DeviceProfile
 from .lanes import elements_per_lane, layout
 from .plans import FinishConfig, LaunchConfig, Plan, next_power_of_2
 from .problems import Problem
-from .registers import programs_per_core, registers_needed
+from .registers import fits, programs_per_core, register_modes, registers_needed
 
 _HIDING_MICROSECONDS = 1.5  # bytes in flight for this long hide the latency twice over
 SECTOR_BYTES = 32  # the least that memory moves
@@ -74,16 +74,19 @@ def streaming(
     loops = each > 1 or steps.trips > problem.passes
     runs = (traffic.fresh + traffic.repeated) / _run_bytes(problem, plan, config) / rate
     used = problem.width / (plan.tiles * plan.tile_width) * _filled_slots(problem, plan)
-    needed = registers_needed(profile, problem, plan, config) / plan.registers.per_lane if steps.has_sums else 0
+    registers = registers_needed(profile, problem, plan, config)
+    needed = registers / plan.registers.per_lane * steps.has_sums
+    most = max(mode.per_lane for mode in register_modes(profile, plan.warp_size) if fits(mode, config, 0))
     overlaps = plan.overlaps and each * steps.trips > 1
     # A load cannot pass a store, so each tile waits for its own late weights, unless they are in the first-level cache.
     weight_trips = (not plan.hoist and is_unrolled) * bool(problem.column_values) * steps.tiles / 2
-    is_one_loop = plan.strategy.streams and not plan.strategy.launches_each_pass and not problem.is_transposing
-    is_cached_loop = is_one_loop and traffic.distance < profile.cache_bytes
+    is_in_one_launch = plan.strategy.streams and not plan.strategy.launches_each_pass
+    is_cached_loop = is_in_one_launch and not problem.is_transposing and traffic.distance < profile.cache_bytes
     keeps_weights = plan.hoist and each > 1
     weights = 0 if keeps_weights else problem.column_values
     size = problem.element_bytes / max(1, len(problem.loads + problem.stores))
     shortness = max(0, 1 - problem.bytes / rate / _SHORT_MICROSECONDS)
+    is_narrow = problem.vector < problem.widest_vector
     warps_on_a_core = together * config.num_warps
     missing_warps = min(2, max(0, math.log2(profile.engines_per_core * profile.warps_per_engine / warps_on_a_core)))
     return Work(
@@ -142,12 +145,26 @@ def streaming(
         long_last_pass=math.log2(plan.last_steps) * max(0, 1 - problem.bytes / profile.cache_bytes),
         long_channels=(problem.over_positions and is_unrolled) * max(0, math.log2(elements / 16)),
         cold_tiles=is_unrolled * shortness * math.log2(plan.tiles),
-        missing_warps=(problem.vector < problem.widest_vector) * missing_warps,
+        missing_warps=is_narrow * missing_warps,
+        starting_warps=is_unrolled * shortness * math.log2(config.num_warps),
+        costly_sums=(is_unrolled and bool(problem.column_sums)) * problem.costly_ops * math.log2(elements),
+        scattered_rows=is_narrow * math.log2(_rows_along_columns(problem, plan, config)),
+        last_registers=(not problem.column_sums) * max(0, registers / most - 0.8) / 0.2,
+        queued_loads=(problem.over_positions and is_narrow and is_in_one_launch)
+        * math.log2(in_tile * plan.unroll / lanes.vector),
+        one_short_wave=plan.strategy.launches_each_pass * shortness * max(0, 1 - abs(math.log2(waves / 0.8))),
+        cold_rereads=plan.strategy.rereads / each,
     )
 
 
 def _filled_slots(problem: Problem, plan: Plan) -> float:
     return problem.group_rows / next_power_of_2(problem.group_rows) if plan.strategy.holds_groups else 1
+
+
+def _rows_along_columns(problem: Problem, plan: Plan, config: LaunchConfig) -> float:
+    """A lane's rows in a layout that fills the columns first."""
+    sharing = plan.tile_width / min(problem.vector, max(1, elements_per_lane(plan, config)))
+    return max(1, config.rows * min(1, max(1, sharing) / (config.num_warps * plan.warp_size)))
 
 
 def _torn_stores(problem: Problem, config: LaunchConfig) -> float:

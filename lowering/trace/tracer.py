@@ -15,7 +15,7 @@ from torch._inductor import metrics
 from torch._inductor.codegen.common import CSEVariable
 from torch._inductor.codegen.simd import constant_repr
 from torch._inductor.codegen.simd_kernel_features import SIMDKernelFeatures
-from torch._inductor.codegen.triton import TritonKernel, texpr
+from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.codegen.triton_utils import should_unwrap_unspec_arg
 from torch._inductor.ops_handler import WrapperHandler
 from torch._inductor.utils import sympy_index_symbol, triton_type, upcast_compute_type
@@ -23,20 +23,14 @@ from torch._inductor.virtualized import V
 
 from ...heuristics.plans import next_power_of_2
 from ..fuse.axes import Axes
-from ..fuse.digits import exact_quotient
 from ..fuse.groups import RowGroup
 from ..fuse.placements import Placement, Role, paired
+from .indices import COORDINATES, MASKS, Indices
 from .ops import Address, BoundsCheck, Code, Compute, Load, Op, Statement, Store, operand
-from .program import COLUMN_OPERANDS, ColumnSum, RowProgram, Segments
+from .program import COLUMN_OPERANDS, ColumnSum, RowProgram
 from .reductions import KINDS, HalfMoments, Moments, Reduction, Sum
-from .signature import RUN, describe_arguments
+from .signature import describe_arguments
 
-_COORDINATES = {Axes.ROW: sympy_index_symbol(operand("xindex")), Axes.COLUMN: sympy_index_symbol(operand("rindex"))}
-_SEGMENT = sympy_index_symbol("xsegment")
-_MASKS = {Axes.ROW: operand("xmask"), Axes.COLUMN: operand("rmask")}
-# Values of blocks have a tile of their own, with the first column of each block.
-_BLOCK_COORDINATES = _COORDINATES | {Axes.COLUMN: sympy_index_symbol(operand("rblock"))}
-_BLOCK_MASKS = _MASKS | {Axes.COLUMN: operand("rblockmask")}
 _TEMPLATE_OPERANDS = {"xindex": Axes.ROW, "xmask": Axes.ROW} | dict.fromkeys(COLUMN_OPERANDS, Axes.COLUMN)
 # These need the whole tile, or print code that depends on its shape.
 _UNSUPPORTED_OPS = {"scan", "sort", "bucketize", "frexp", "dot", "device_assert_async", "rand_eager"}
@@ -59,14 +53,6 @@ class _Printer(TritonKernel):
 def _name(value: object) -> str:
     (name,) = Code.of(value).operands
     return name
-
-
-def _row_count(rows: sympy.Expr) -> str:
-    """Lanes that run along rows load vectors only if the mask is known to end at a multiple of their length."""
-    if rows.is_Integer:
-        return str(rows)
-    known = next(each for each in (16, 8, 4, 2, 1) if V.graph.sizevars.statically_known_multiple_of(rows, each))
-    return "xnumel" if known in (1, 16) else f"(xnumel // {known} * {known})"  # the signature tells of 16
 
 
 def trace(group: RowGroup, removed: set[str]) -> tuple[RowProgram, TritonKernel]:
@@ -107,19 +93,16 @@ class _Tracer(WrapperHandler):
         self._printer, self._group, self._space, self._removed = printer, group, group.space, removed
         self._placement = group.placements[0]
         self._mask: CSEVariable | None = None
-        self._is_per_block = False
+        self._indices = Indices(printer, group)
         self._stored: dict[str, tuple[CSEVariable, bool]] = {}  # with whether it is a value of blocks
         self._ops: dict[str, Op] = {}
         self._halves: set[CSEVariable] = set()  # in fp32, with the value of a load in half precision
         self._statements: list[Statement] = []
         self._reductions: dict[tuple[type[Reduction], str], tuple[CSEVariable, ...]] = {}
         self._sums: dict[str, tuple[str, bool, list[Statement]]] = {}
-        runs = (self._space.run(access.index, Axes.COLUMN) for each in group.placements for access in each.accesses)
-        symbolic = (run for run in runs if run is not None and not run.is_Integer)
-        self._run = min(symbolic, key=V.graph.sizevars.optimization_hint, default=None)
 
     def run(self, placement: Placement) -> None:
-        self._placement, self._is_per_block = placement, placement.role is Role.PER_BLOCK
+        self._placement, self._indices.is_per_block = placement, placement.role is Role.PER_BLOCK
         body = placement.loop.body
         if unsupported := _UNSUPPORTED_OPS & {*body.op_counts, *(node.target for node in body.get_nodes())}:
             raise Unsupported(f"it is fused with {min(unsupported)}", placement)
@@ -130,22 +113,16 @@ class _Tracer(WrapperHandler):
         for (kind, value), results in self._reductions.items():
             reduction = kind(value, tuple(map(_name, results)))
             phases.setdefault(self._ops[value].phase, []).append(reduction)
-        segments = None
-        if digit := self._group.segment:
-            sizes = (digit.length, self._space.rows / digit.length, digit.divisor)
-            count, segment_rows, run = (self._print(sympy.cancel(size)) for size in sizes)
-            segments = Segments(count, segment_rows, run, digit.length)
-        rows, width = self._space.rows, self._space.width
         return RowProgram(
-            rows=_row_count(rows),
-            width=str(width) if width.is_Integer else f"({self._print(width)}).to({self._printer.index_dtype})",
+            rows=self._indices.rows(),
+            width=self._indices.width(),
             group_rows=int(self._space.group_rows),
             block=self._group.block,
-            rows_size=rows,
-            width_size=width,
+            rows_size=self._space.rows,
+            width_size=self._space.width,
             may_store_early=not any(each.mutates and each.axes is Axes.ELEMENT for each in self._group.placements),
             index_type=self._printer.index_dtype,
-            segments=segments,
+            segments=self._indices.segments(),
             ops=self._ops,
             phases=tuple(tuple(phases[number]) for number in sorted(phases)),
             statements=tuple(self._statements),
@@ -153,7 +130,7 @@ class _Tracer(WrapperHandler):
                 ColumnSum(value, result, per_segment, tuple(stores))
                 for result, (value, per_segment, stores) in self._sums.items()
             ),
-            arguments=describe_arguments(self._printer, {"xnumel": rows} | ({RUN: self._run} if self._run else {})),
+            arguments=describe_arguments(self._printer, self._indices.arguments),
         )
 
     # Recording
@@ -197,29 +174,11 @@ class _Tracer(WrapperHandler):
 
     # Indexing
 
-    @property
-    def _coordinates(self) -> dict[Axes, sympy.Expr]:
-        return _BLOCK_COORDINATES if self._is_per_block else _COORDINATES
-
-    def _normalized(self, index: sympy.Expr) -> sympy.Expr:
-        return self._space.normalize(V.graph.sizevars.simplify(index))
-
-    def _print(self, index: sympy.Expr) -> str:
-        index = self._normalized(index)
-        segment = {self._space.symbol(self._group.segment): _SEGMENT} if self._group.segment else {}
-        index = self._space.spell_out(index.xreplace(segment), self._coordinates, self._in_runs)
-        return texpr(self._printer.rename_indexing(index))
-
-    def _in_runs(self, size: sympy.Expr) -> sympy.Expr:
-        """`size` as a multiple of the one argument that a kernel can test for alignment, if it is one."""
-        runs = exact_quotient(size, self._run) if self._run else None
-        return size if runs is None else runs * sympy_index_symbol(RUN)
-
     def _tensor_of(self, index: sympy.Expr, axes: Axes = Axes.NONE) -> str:
         """`index` as a tensor that varies at least with `axes`."""
-        code = self._print(index)
+        code = self._indices.print(index)
         varies = self._dependencies(code)[1]
-        missing = [f"0*{name}" for axis, name in self._coordinates.items() if axis & axes & ~varies]
+        missing = [f"0*{name}" for axis, name in self._indices.coordinates.items() if axis & axes & ~varies]
         if not (varies or missing):
             missing = [f"tl.zeros([1, 1], {self._printer.index_dtype})"]
         return " + ".join([code, *missing])
@@ -227,7 +186,7 @@ class _Tracer(WrapperHandler):
     def _mask_for(self, code: str) -> str:
         masks = [str(self._mask)] if self._mask is not None else []
         axes = self._dependencies(" ".join([code, *masks]))[1]
-        own = _BLOCK_MASKS if self._is_per_block else _MASKS
+        own = self._indices.masks
         return " & ".join([*(name for axis, name in own.items() if axis & axes), *masks]) or "None"
 
     def index_expr(self, index: sympy.Expr, dtype: torch.dtype) -> CSEVariable:
@@ -247,7 +206,9 @@ class _Tracer(WrapperHandler):
         if value.dtype.itemsize < (dtype := self._printer.get_index_dtype_as_torch_dtype()).itemsize:
             value = self._define(f"{value}.to({triton_type(dtype)})", dtype)
         if wrap_neg:
-            value = self._define(f"tl.where({value} < 0, {value} + ({self._print(size)}), {value})", value.dtype)
+            value = self._define(
+                f"tl.where({value} < 0, {value} + ({self._indices.print(size)}), {value})", value.dtype
+            )
         symbol = sympy_index_symbol(str(value))
         if check and torch._inductor.config.assert_indirect_indexing:
             self.check_bounds(symbol, size, True, True)
@@ -260,7 +221,7 @@ class _Tracer(WrapperHandler):
             code = self._printer.indirect_assert(
                 position,
                 "0" if lower else None,
-                self._print(size) if upper else None,
+                self._indices.print(size) if upper else None,
                 mask != "None" and mask,
             )
             self._add_statement(BoundsCheck(*self._dependencies(code), Code.of(code)))
@@ -287,24 +248,24 @@ class _Tracer(WrapperHandler):
 
     def _address(self, pointer: str, index: sympy.Expr, offset: str, mask: str) -> Address:
         is_direct = not self._dependencies(offset)[0]
-        is_transposed = is_direct and self._space.is_transposed(self._normalized(index))
+        is_transposed = is_direct and self._space.is_transposed(self._indices.normalized(index))
         return Address(pointer, Code.of(offset), Code.of(mask), is_transposed)
 
     def _load(self, address: Address, dtype: torch.dtype) -> CSEVariable:
         return self._define(f"tl.load({address.print(operand)})", dtype, address=address)
 
     def load(self, name: str, index: sympy.Expr) -> CSEVariable:
-        real_name, normal_form = V.graph.scheduler.mutation_real_name.get(name, name), self._normalized(index)
+        real_name, normal_form = V.graph.scheduler.mutation_real_name.get(name, name), self._indices.normalized(index)
         if pair := paired(self._space, real_name, normal_form):
             mask, self._mask = self._mask, None  # both columns are in bounds
             both, self._mask = self.load(name, pair[0]), mask
-            return self._define(f"of_pair({both}, {_COORDINATES[Axes.COLUMN]}, {pair[1]})", both.dtype, "of_pair")
+            return self._define(f"of_pair({both}, {COORDINATES[Axes.COLUMN]}, {pair[1]})", both.dtype, "of_pair")
         proved = [each for each in self._placement.accesses if each.buffer == real_name]
         if any(each.is_paired for each in proved) and all(each.index != normal_form for each in proved):
             raise Unsupported("it reads a pair of columns at an index that has no normal form", self._placement)
         if real_name in self._stored:  # the group has proved that the load names the element just stored
             value, is_per_block = self._stored[real_name]
-            if is_per_block and not self._is_per_block:
+            if is_per_block and not self._indices.is_per_block:
                 return self._define(f"spread_blocks({value}, {operand('rblock')}, {self._group.block})", value.dtype)
             return value
         pointer, dtype = self._printer.args.input(name), V.graph.get_dtype(name)
@@ -321,13 +282,13 @@ class _Tracer(WrapperHandler):
     def store(self, name: str, index: sympy.Expr, value: CSEVariable, mode: str | None = None) -> None:
         if mode not in (None, "atomic_add"):
             raise Unsupported(f"it is fused with a {mode} store", self._placement)
-        self._stored[V.graph.scheduler.mutation_real_name.get(name, name)] = value, self._is_per_block
+        self._stored[V.graph.scheduler.mutation_real_name.get(name, name)] = value, self._indices.is_per_block
         if name in self._removed:
             return
         offset = self._tensor_of(index, self._placement.axes)
         mask = self._mask_for(offset)
         if self._placement.role in (Role.PER_GROUP, Role.GROUP_REDUCTION, Role.SUM_OF_ROWS):
-            mask += f" & ({_COORDINATES[Axes.ROW]} % {self._space.group_rows} == 0)"
+            mask += f" & ({COORDINATES[Axes.ROW]} % {self._space.group_rows} == 0)"
         address = self._address(self._printer.args.output(name), index, offset, mask)
         dependencies = self._dependencies(address.print(operand, str(value)))
         self._add_statement(Store(*dependencies, address, _name(value), is_atomic=bool(mode)))
@@ -366,8 +327,8 @@ class _Tracer(WrapperHandler):
             return self._sum_of_group(str(value))
         kind, count = KINDS[reduction_type], self._space.width
         if self._placement.role is Role.BLOCK_REDUCTION:
-            self._is_per_block = True  # for the store that follows
-            blocks = f"in_blocks({value}, {_COORDINATES[Axes.COLUMN]}, {self._group.block})"
+            self._indices.is_per_block = True  # for the store that follows
+            blocks = f"in_blocks({value}, {COORDINATES[Axes.COLUMN]}, {self._group.block})"
             return self._define(f"{kind.function}({blocks}, 2)", torch.float32)
         if kind is Moments and value in self._halves and count.is_Integer and count <= HalfMoments.MOST:
             kind = HalfMoments
@@ -383,7 +344,7 @@ class _Tracer(WrapperHandler):
 
     def _sum_of_group(self, code: str) -> CSEVariable:
         slots = next_power_of_2(int(self._space.group_rows))
-        return self._define(f"sum_groups(tl.where({_MASKS[Axes.ROW]}, {code}, 0.0), {slots})", torch.float32)
+        return self._define(f"sum_groups(tl.where({MASKS[Axes.ROW]}, {code}, 0.0), {slots})", torch.float32)
 
     def _moments_of_group(self, row_mean: CSEVariable, row_m2: CSEVariable) -> tuple[CSEVariable, CSEVariable]:
         share, width = 1 / int(self._space.group_rows), self.value_expr(self._space.width, torch.float32)

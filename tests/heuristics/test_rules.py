@@ -291,8 +291,8 @@ def test_an_unknown_nvidia_gpu_gets_a_profile_from_its_properties():
 def test_wide_rows_that_straddle_sectors_take_tall_steps():
     forward = dataclasses.replace(Problem.forward("layer_norm", 12544, 768, 2), alignment=4, transposed_stores=2)
     backward = dataclasses.replace(Problem.backward("rms_norm", 12089, 928, 2), alignment=1, transposed_stores=2)
-    for problem, transposed in ((forward, 2), (forward, 4), (backward, 6)):
-        assert plan(H100, dataclasses.replace(problem, transposed_bytes=transposed)).configs[0].rows >= 32
+    for problem, transposed, rows in ((forward, 2, 16), (forward, 4, 32), (backward, 6, 32)):
+        assert plan(H100, dataclasses.replace(problem, transposed_bytes=transposed)).configs[0].rows >= rows
 
 
 def test_few_symbolic_rows_get_a_shorter_step_than_many():

@@ -91,7 +91,7 @@ from harness import generate
 from sm90 import compile_for_sm90
 from inductor_xpu_norm.bench.cases import Case
 
-case = Case.parse("ln_nchw 50x32x14x14 bf16 dyn")
+case = Case.parse("ln_nchw 500x96x14x14 bf16 dyn")
 for kernel in generate(case.function, *case.inputs("cpu"), dynamic=False)[1].kernels:
     print(compile_for_sm90(kernel.rendering.launches[0]).asm["ptx"].count("st.global.v2.b32"))
 """

@@ -28,6 +28,10 @@ def pays_for_idle_launches(profile: DeviceProfile, problem: Problem) -> bool:
     return problem.bytes >= profile.cache_bytes / 4
 
 
+def straddles_sectors(problem: Problem) -> bool:
+    return problem.alignment * min(problem.loads, default=4) < SECTOR_BYTES
+
+
 def _has_few_groups(problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
     """Summing over groups takes a tile with a column for each. It should be no wider than the data."""
     return config.rows // next_power_of_2(problem.group_rows) <= max(4, draft.tile_width)

@@ -13,7 +13,7 @@ from ..plans import LaunchConfig, Plan, next_power_of_2
 from ..problems import Problem
 from ..registers import Footprint
 from ..work import Steps, Traffic, streaming
-from .base import SHORT_ROW, Strategy
+from .base import SHORT_ROW, Strategy, straddles_sectors
 
 _MANY_ROWS = 8192
 
@@ -51,7 +51,8 @@ class Looped(Strategy):
             if draft.tile_width < min(32, problem.width / 8):  # the work on its rows would outweigh a narrower tile
                 return False
             if self.holds_groups and not problem.over_positions and problem.rows >= _MANY_ROWS:
-                return config.rows <= tallest and draft.tile_width <= 64  # wider ones leave a core too few programs
+                # Wider tiles leave a core too few programs, and shorter steps waste the sectors at their ends.
+                return 32 * straddles_sectors(problem) <= config.rows <= tallest and draft.tile_width <= 64
             if self.holds_groups:
                 return config.rows <= max(tallest, next_power_of_2(problem.group_rows))
             return min(32, problem.rows / 2) <= config.rows <= tallest and lanes <= 256

@@ -14,9 +14,9 @@ from ..plans import FinishConfig, LaunchConfig, Plan, next_power_of_2
 from ..problems import Problem
 from ..registers import Footprint, fits, programs_per_core, register_modes
 from ..schedules import Extent, Kernel, Schedule
-from ..work import SECTOR_BYTES, Steps, Traffic, streaming
+from ..work import Steps, Traffic, streaming
 from . import column_sums
-from .base import SHORT_ROW, Strategy, pays_for_idle_launches
+from .base import SHORT_ROW, Strategy, pays_for_idle_launches, straddles_sectors
 
 _MAX_NARROW_TILES = 16
 _TRIPS_OF_A_WAVE = 5  # what a program takes from its start to its end, in trips to memory
@@ -32,9 +32,8 @@ class Resident(Strategy):
             return "the image's size is symbolic, and may grow"
         if problem.dynamic_width and not pays_for_idle_launches(profile, problem):
             return "the width is symbolic, and so small a problem gains nothing from a second plan"
-        is_misaligned = problem.alignment * min(problem.loads, default=4) < SECTOR_BYTES
         is_across = problem.transposed_bytes and not (problem.is_transposing or problem.over_positions)
-        if is_across and is_misaligned and problem.width > SHORT_ROW:
+        if is_across and straddles_sectors(problem) and problem.width > SHORT_ROW:
             return "too few of these rows fit in registers to fill the sectors that they straddle"
         return None
 
