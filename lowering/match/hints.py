@@ -13,8 +13,9 @@ import torch
 import torch._functorch.config
 from torch._inductor import config
 from torch._inductor.graph import GraphLowering
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_symbols, statically_known_true
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .nearby import REARRANGING, is_pointwise, reachable, tensor_inputs
@@ -27,6 +28,7 @@ _POLICY = "recompute"  # the partitioner's key
 # Our own keys. Each holds the numbers of the norms that ask, and counts while one of those is tagged.
 _MATERIALIZE, _BY_ROWS = "inductor_xpu_norm_materialize", "inductor_xpu_norm_by_rows"
 INLINED = "inductor_xpu_norm_inlined"  # on half of a rotation, which Inductor would store for its many operands
+_UNSPLIT = "inductor_xpu_norm_unsplit"
 _INEXPRESSIBLE = {
     *(aten._softmax, aten._log_softmax, aten.argmax, aten.argmin, aten.max, aten.min, aten.sort, aten.bucketize),
     *(aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.prod),
@@ -177,6 +179,8 @@ def settings_for(node: Node) -> dict[str, int]:
     """Of Inductor, while it lowers `node`."""
     if TAG in node.meta:  # it would split a few wide rows into two reductions, and unroll a sum over a few channels
         return {"split_reductions": False, "unroll_reductions_threshold": 2}
+    if node.meta.get(_UNSPLIT):
+        return {"split_reductions": False}
     if INLINED in node.meta:
         return {"realize_reads_threshold": 16, "realize_acc_reads_threshold": 16, "realize_opcount_threshold": 100}
     return {}
@@ -188,7 +192,20 @@ def apply_to_lowering(graph: GraphLowering) -> None:
     for node in graph.module.graph.nodes:
         if numbers.intersection(node.meta.get(_MATERIALIZE, ())):
             node.meta["inductor_realize_to_strides"] = True
+    _keep_lone_rows_whole(graph.module.graph)
     _lay_out_saved_rows(graph, {norm.shape for norm in norms if norm.dims == (len(norm.shape) - 1,)}, numbers)
+
+
+def _keep_lone_rows_whole(graph: Graph) -> None:
+    """Inductor splits a total as the reduction before it: into rows. It then fails on a total of one row."""
+    widths: dict[Node, frozenset[str]] = {}  # of the norms of one row from which a node derives
+    for node in graph.nodes:
+        before = frozenset[str]().union(*(widths[each] for each in node.all_input_nodes))
+        results = [each for each in tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
+        is_total = bool(results) and statically_known_true(results[0].numel() == 1)
+        counts = {str(each.meta["val"].numel()) for each in tensor_inputs(node)} if is_total else set()
+        node.meta[_UNSPLIT] = not before.isdisjoint(counts)
+        widths[node] = before | counts if TAG in node.meta else before
 
 
 def _lay_out_saved_rows(graph: GraphLowering, by_rows: set[tuple[str, ...]], numbers: set[int]) -> None:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, STRATEGIES, Compiled, backend, check, compare, evaluate, forced, generate, randn
+from harness import DEVICE, STRATEGIES, Compiled, backend, check, compare, evaluate, forced, generate, launches, randn
 from spellings import layer_norm, llama
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._inductor import config as inductor_config
@@ -239,3 +239,14 @@ def test_large_backwards_have_a_bounded_grid_and_no_atomics(shape, dtype):
         assert chosen.configs[0].rows * shape[1] <= 32768
     small = [torch.zeros(size, requires_grad=True) for size in ((600, shape[1]), shape[1], shape[1])]
     assert "tl.atomic" not in generate(layer_norm, *small)[0][1]
+
+
+@pytest.mark.parametrize("total", [torch.amax, torch.sum, torch.var])
+def test_a_total_after_a_norm_of_one_wide_row(total):
+    def function(x, w):
+        y = llama(x, w)
+        return y / total(y.abs())
+
+    inputs = randn(1, 10368, grad=False), randn(10368, grad=False)
+    check(function, *inputs, slack=4)
+    assert len(launches(generate(function, *(each.cpu() for each in inputs))[0][0])) == 1
