@@ -85,6 +85,9 @@ class Work(NamedTuple):
     queued_loads: float = 0  # doublings of a lane's narrow loads in one step of an image's loop
     one_short_wave: float = 0  # 0 to 1, as the chunks of a short launch come to just fill the device
     cold_rereads: float = 0  # 1 over the steps of a program that rereads its rows, whose long code runs cold at first
+    thin_tiles: float = 0  # doublings of a row's tiles beyond 4, over a lane's elements in each, if those are unaligned
+    second_wave: float = 0  # 1 over the waves of a resident forward, if they are more than one
+    half_lines: float = 0  # the share of the traffic to memory that comes in runs shorter than a cache line
 
 
 @dataclass(frozen=True)
@@ -159,6 +162,9 @@ class Costs:
     queued_loads: float = 0.045
     one_short_wave: float = 0.22
     cold_rereads: float = 0.4
+    thin_tiles: float = 0.08
+    second_wave: float = 0.05
+    half_lines: float = 0.08
 
 
 NAMES = [field.name for field in fields(Costs)]

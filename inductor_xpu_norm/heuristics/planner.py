@@ -95,9 +95,10 @@ def score(profile: DeviceProfile, problem: Problem, plan: Plan, config: LaunchCo
 
 
 def preference(profile: DeviceProfile, problem: Problem, plan: Plan) -> float:
-    """Where the model sees little difference, prefer less code."""
+    """Where the model sees little difference, prefer less code, and one launch for a row norm's forward."""
     copies = plan.strategy.footprint(profile, problem, plan).tiles_in_flight
-    return 1 + 0.002 * copies
+    adds_a_launch = plan.strategy.launches_each_pass and not (problem.column_sums or problem.over_positions)
+    return 1 + 0.002 * copies + 0.05 * adds_a_launch
 
 
 def with_runners_up(profile: DeviceProfile, problem: Problem, best: Plan, shortlist: int) -> Plan:

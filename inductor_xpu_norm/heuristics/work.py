@@ -14,6 +14,7 @@ from .registers import fits, programs_per_core, register_modes, registers_needed
 
 _HIDING_MICROSECONDS = 1.5  # bytes in flight for this long hide the latency twice over
 SECTOR_BYTES = 32  # the least that memory moves
+_LINE_BYTES = 64  # what it moves at full speed
 _LONG_LOOP = 16  # steps
 _SHORT_MICROSECONDS = 5
 
@@ -154,7 +155,15 @@ def streaming(
         * math.log2(in_tile * plan.unroll / lanes.vector),
         one_short_wave=plan.strategy.launches_each_pass * shortness * max(0, 1 - abs(math.log2(waves / 0.8))),
         cold_rereads=plan.strategy.rereads / each,
+        thin_tiles=is_unrolled * is_narrow * (not problem.column_sums) * max(0, math.log2(plan.tiles / 4)) / in_tile,
+        second_wave=is_unrolled * (not problem.column_sums) * (waves > 1) / waves,
+        half_lines=_in_half_lines(problem, config) * min(1, problem.bytes / profile.cache_bytes),
     )
+
+
+def _in_half_lines(problem: Problem, config: LaunchConfig) -> float:
+    is_short = config.rows * min(problem.loads, default=4) < _LINE_BYTES
+    return is_short * problem.transposed_bytes / max(1, problem.element_bytes)
 
 
 def _filled_slots(problem: Problem, plan: Plan) -> float:

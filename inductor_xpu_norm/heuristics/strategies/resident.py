@@ -20,6 +20,13 @@ from .base import SHORT_ROW, Strategy, pays_for_idle_launches, straddles_sectors
 
 _MAX_NARROW_TILES = 16
 _TRIPS_OF_A_WAVE = 5  # what a program takes from its start to its end, in trips to memory
+_MANY_WEIGHT_TILES = 8
+
+
+def _is_forward_by_warps(problem: Problem, draft: Plan, config: LaunchConfig) -> bool:
+    """Whether each warp has a row of its own, and there are no column sums."""
+    is_one_warp = config.rows == config.num_warps and draft.tile_width == draft.warp_size * problem.vector
+    return is_one_warp and not problem.column_sums
 
 
 class Resident(Strategy):
@@ -51,12 +58,14 @@ class Resident(Strategy):
         """
         if draft.tiles % 2 or draft.strided or problem.vector < problem.widest_vector:
             return True
-        is_one_warp = config.rows == config.num_warps and draft.tile_width == draft.warp_size * problem.vector
-        return (is_one_warp and not problem.column_sums) or (draft.tiles == 2 and draft.tile_width <= 128)
+        return _is_forward_by_warps(problem, draft, config) or (draft.tiles == 2 and draft.tile_width <= 128)
 
     def variants(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> list[Plan]:
+        # A warp that takes one row and ends would pay for so many early weights with its neighbours' room.
+        is_one_row = not profile.waves and _is_forward_by_warps(problem, draft, draft.configs[0])
+        are_many = problem.vector == problem.widest_vector and draft.tiles * problem.column_values >= _MANY_WEIGHT_TILES
+        hoists = (True, False) if problem.column_values and not (is_one_row and are_many) else (False,)
         # Prefetching serves the steps of a long loop, which only column sums call for.
-        hoists = (True, False) if problem.column_values else (False,)
         prefetches = (True, False) if draft.sum_stages == 2 else (False,)
         return [replace(draft, hoist=hoist, prefetch=prefetch) for hoist in hoists for prefetch in prefetches]
 
