@@ -114,7 +114,7 @@ def compare(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Compari
             compiled = torch.compile(model, backend=functools.partial(_compile, enabled))
             calls.append(functools.partial(_step, compiled, parameters, *own_copies((inputs, keywords))))
             with keeping_state(model):
-                results.append([[each.detach().cpu() for each in part] for part in calls[-1]()])
+                results.append([[each.detach().cpu() for each in part] for part in calls[-1](steps.random_gradient)])
         rounds: tuple[list[dict[str, Any]], ...] = [], []
         with keeping_state(model):
             for number in range(steps.ROUNDS):
@@ -144,15 +144,19 @@ def _compile(enabled: bool, module: torch.fx.GraphModule, example_inputs: list[A
 
 
 def _step(
-    compiled: Callable[..., Any], parameters: list[Tensor], inputs: Any, keywords: Any
+    compiled: Callable[..., Any],
+    parameters: list[Tensor],
+    inputs: Any,
+    keywords: Any,
+    gradient_of: Callable[[Tensor], Tensor] = Tensor.detach,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The outputs, and the gradients of half their squares. No `.grad` is touched."""
+    """The outputs, and the gradients of the parameters and inputs. No `.grad` is touched."""
     outputs = _tensors(compiled(*inputs, **keywords))
     sources = [each for each in outputs if each.requires_grad]
     wanted = [each for each in (*parameters, *_tensors((inputs, keywords))) if each.requires_grad]
     if not (sources and wanted):
         return outputs, []
-    gradients = torch.autograd.grad(sources, wanted, [each.detach() for each in sources], allow_unused=True)
+    gradients = torch.autograd.grad(sources, wanted, [*map(gradient_of, sources)], allow_unused=True)
     return outputs, _tensors(gradients)
 
 

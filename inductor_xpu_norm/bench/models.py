@@ -121,7 +121,7 @@ class ModelJob:
         compiled = torch.compile(model.to(worker.device).train(self.training), dynamic=False)
         inputs = {name: tensor.to(worker.device) for name, tensor in inputs.items()}
 
-        def step(forward: Callable[..., Any] = compiled) -> Tensor:
+        def step(forward: Callable[..., Any] = compiled, gradient_of: Callable[..., Tensor] = Tensor.detach) -> Tensor:
             model.zero_grad()
             with (
                 torch.autocast(worker.device.type, torch.bfloat16, enabled=autocast),
@@ -130,12 +130,12 @@ class ModelJob:
                 output = forward(**inputs)
             output = output if isinstance(output, Tensor) else output[0]
             if self.training:
-                output.backward(output.detach())
+                output.backward(gradient_of(output))
             return output
 
         def sampled(forward: Callable[..., Any]) -> list[list[float]]:
             torch.manual_seed(1)
-            output = _sample(step(forward), 4096)
+            output = _sample(step(forward, steps.random_gradient), 4096)
             gradients = (each.grad for each in model.parameters() if each.grad is not None)
             return [output, *(_sample(each, 64) for each in gradients)]
 

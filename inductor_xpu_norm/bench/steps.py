@@ -11,6 +11,15 @@ import torch
 ROUNDS = 6  # stock and the plugin take turns, since the clock of a busy GPU drifts by a few percent
 
 
+def random_gradient(output: torch.Tensor) -> torch.Tensor:
+    """The same for each peer, for checking results.
+
+    A timed step passes the output itself, which costs nothing. But a norm cancels that, and leaves only rounding.
+    """
+    dice = torch.Generator(output.device).manual_seed(output.numel())
+    return torch.randn(output.shape, generator=dice, device=output.device).to(output.dtype)
+
+
 def measure(step: Callable[[], Any], device: torch.device) -> dict[str, Any]:
     module = torch.get_device_module(device)
 

@@ -47,3 +47,9 @@ def test_a_report_names_no_user_and_holds_no_markup():
     for text in (page, sharing.as_json(report)):
         assert "~/model.py" in text and "ada" not in text and "driver" in text
     assert page.startswith("````text") and page.endswith("\n````\n")
+
+
+def test_a_norm_at_the_end_does_not_turn_the_compared_gradients_into_rounding(device_or_stand_in):
+    model = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32, elementwise_affine=False)).to(DEVICE)
+    result = inductor_xpu_norm.compare(model, randn(24, 32, grad=False))
+    assert result.plugin.norm_ms > 0 and result.gradient_difference < 1e-5
