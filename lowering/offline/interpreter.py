@@ -26,6 +26,7 @@ def patch_interpreter() -> None:
     triton_helpers.libdevice.nearbyint = _through_torch(torch.round)
     _round_casts_to_nearest()
     _allow_scalars_as_loop_bounds()
+    _give_atomics_dense_operands()
     interpreter.ReduceOps.generic_reduce = _reduce_by_halves
     # Masked lanes hold anything, as on a GPU, and numpy would warn about what is computed from them.
     run = interpreter.GridExecutor.__call__
@@ -69,6 +70,17 @@ def _allow_scalars_as_loop_bounds() -> None:
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch_tensor
+
+
+def _give_atomics_dense_operands() -> None:
+    """The interpreter ignores their strides, so it reads past a mask or a value that is broadcast from one element."""
+    stock = interpreter.InterpreterBuilder.create_atomic_rmw
+
+    def create_atomic_rmw(self: Any, op: Any, pointers: Any, values: Any, mask: Any, *ordering: Any) -> Any:
+        dense = (interpreter.TensorHandle(each.data.copy(), each.dtype) for each in (pointers, values, mask))
+        return stock(self, op, *dense, *ordering)
+
+    interpreter.InterpreterBuilder.create_atomic_rmw = create_atomic_rmw
 
 
 def _reduce_by_halves(self: Any, operands: tuple[Any, ...]) -> list[Any]:

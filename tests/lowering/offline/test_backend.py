@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import DEVICE, check, compare, randn
-from spellings import layer_norm
+from spellings import layer_norm, llama
 from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
@@ -14,6 +14,16 @@ import inductor_xpu_norm
 from inductor_xpu_norm.lowering import identity
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="kernels are interpreted only where there is no GPU")
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_a_scattered_gradient_of_one_row_a_program(enabled):
+    def function(table, ids, w):
+        return llama(F.embedding(ids, table), w)
+
+    inputs = randn(20, 1024), torch.randint(20, (1, 3), device=DEVICE), randn(1024)
+    with inductor_xpu_norm.config.patch(enabled=enabled):
+        check(function, *inputs, templated=enabled)
 
 
 def test_boolean_indexing():
