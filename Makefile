@@ -31,6 +31,9 @@ fuzz: $(READY)
 	$(BIN)/pytest -q -n auto -m slow tests/lowering/test_generated_graphs.py
 
 # Needs an NVIDIA GPU. Without torch's caching allocator, each tensor has bounds of its own.
+# Emulated casts turn off fused multiply-adds. With those, the lanes' copies of a sum differ in the last bit,
+# and racecheck reports Triton's one store of them all to the same address.
+sanitize: export TORCHINDUCTOR_EMULATE_PRECISION_CASTS = 1
 sanitize: $(READY)
 	for tool in memcheck racecheck; do PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool \
 		--error-exitcode 1 --target-processes application-only --kernel-name kns=xpu_norm \
