@@ -43,13 +43,13 @@ _INTEL = Compiler(
     look_ahead=0.5,
     streamed=1,
     keeps_packed=True,
-    address=0.25,
+    address=0.3,
     gather=2,
     row_value=0.6,
-    early_load=0.8,
+    early_load=1.3,
     costly_op=0.4,
     second_layout=2,
-    hoisted=20,
+    hoisted=26,
 )
 
 

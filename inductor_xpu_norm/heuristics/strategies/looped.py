@@ -81,7 +81,7 @@ class Looped(Strategy):
 
     def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
         compiler, early_tiles = profile.compiler, plan.unroll * (1 + plan.prefetch) - 1
-        early_load = compiler.early_load * (4 if problem.dynamic_width else 1)  # each element has its own address
+        early_load = compiler.early_load * (2.5 if problem.dynamic_width else 1)  # each element has its own address
         # A pass that both stores and reduces has every tile of a step in both layouts.
         second_layouts = problem.dynamic_width + (plan.unroll if problem.ends_in_reduction else 1)
         kept = (
@@ -93,7 +93,7 @@ class Looped(Strategy):
         )
         in_flight, scalars = (
             1 if problem.column_sums else compiler.streamed,
-            compiler.hoisted * (not self.launches_each_pass),
+            compiler.hoisted * (not self.launches_each_pass) * (1 + plan.unroll) / 2,  # each tile has its own
         )
         # A pass needs its accumulators or all of a row's values, seldom both.
         return Footprint(in_flight, kept, 0.5, scalars)

@@ -179,7 +179,8 @@ class Reread(Resident):
         return [draft]
 
     def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
-        return Footprint(1, plan.tiles * problem.column_sums + sum(problem.loads) / 4)
+        kept = plan.tiles * problem.column_sums + sum(problem.loads) / 4
+        return Footprint(1, kept, scalars=profile.compiler.hoisted)
 
     def grids(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> Iterator[Plan]:
         # Compilers pull the loads of later tiles forward, far enough to spill with anything but the most registers.
