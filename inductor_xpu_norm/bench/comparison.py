@@ -109,7 +109,8 @@ def compare(model: Callable[..., Any], *inputs: Any, **keywords: Any) -> Compari
     device = _device_of([*_tensors((inputs, keywords)), *parameters])
     torch._dynamo.reset()
     try:
-        results, calls = [], []
+        results = []
+        calls: list[Callable[..., Any]] = []
         for enabled in (False, True):
             compiled = torch.compile(model, backend=functools.partial(_compile, enabled))
             calls.append(functools.partial(_step, compiled, parameters, *own_copies((inputs, keywords))))
