@@ -64,6 +64,11 @@ class Problem:
         return math.gcd(self.widest_vector, self.alignment)
 
     @property
+    def is_aligned(self) -> bool:
+        """Whether a lane can load 16 bytes at once."""
+        return self.vector == self.widest_vector
+
+    @property
     def bytes(self) -> int:
         return self.rows * self.width * self.element_bytes
 

@@ -42,8 +42,7 @@ def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, confi
     elements, lanes = elements_per_lane(plan, config), layout(problem, plan, config)
     # A loop over a symbolic width has a second copy of the code, which loads single elements.
     has_second_copy = problem.dynamic_width and plan.strategy.streams
-    narrow_loads = 1 if has_second_copy else (problem.vector < problem.widest_vector) / lanes.vector
-    transposes_unaligned_rows = problem.is_transposing and problem.alignment < problem.widest_vector
+    narrow_loads = 1 if has_second_copy else (not problem.is_aligned) / lanes.vector
     in_flight = elements * footprint.tiles_in_flight
     for_each_in_flight = (
         problem.live_values
@@ -53,7 +52,7 @@ def registers_needed(profile: DeviceProfile, problem: Problem, plan: Plan, confi
         + compiler.address * len(problem.loads) * narrow_loads
         + compiler.costly_op * problem.costly_ops
         + problem.is_transposing / 2  # a second layout, with addresses of its own
-        + compiler.second_layout * len(problem.loads) * transposes_unaligned_rows
+        + compiler.second_layout * len(problem.loads) * (problem.is_transposing and not problem.is_aligned)
     )
     return (
         compiler.scalars

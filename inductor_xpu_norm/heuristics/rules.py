@@ -97,7 +97,7 @@ def keeps_reductions_local(problem: Problem, plan: Plan, config: LaunchConfig) -
 
 def shared_vector(problem: Problem) -> int | None:
     """Reduction locality again: tensors of different sizes or alignments share a layout, so the loop converts none."""
-    is_mixed = len(set(problem.loads + problem.stores)) > 1 or problem.vector < problem.widest_vector
+    is_mixed = len(set(problem.loads + problem.stores)) > 1 or not problem.is_aligned
     return problem.vector if is_mixed else None
 
 

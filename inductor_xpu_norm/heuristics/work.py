@@ -87,7 +87,7 @@ def streaming(
     weights = 0 if keeps_weights else problem.column_values
     size = problem.element_bytes / max(1, len(problem.loads + problem.stores))
     shortness = max(0, 1 - problem.bytes / rate / _SHORT_MICROSECONDS)
-    is_narrow = problem.vector < problem.widest_vector
+    is_narrow = not problem.is_aligned
     warps_on_a_core = together * config.num_warps
     missing_warps = min(2, max(0, math.log2(profile.engines_per_core * profile.warps_per_engine / warps_on_a_core)))
     return Work(

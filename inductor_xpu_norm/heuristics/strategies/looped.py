@@ -72,9 +72,9 @@ class Looped(Strategy):
             # Of early loads in two layouts, Triton may compute all that follows in both.
             has_two_layouts = problem.is_transposing and len(problem.loads) > 1
             ways += [{"unroll": 4}, *({"unroll": each, "prefetch": True} for each in (2, 4) if not has_two_layouts)]
-        is_aligned = problem.vector == problem.widest_vector and (draft.strided or not problem.dynamic_width)
+        stays_aligned = problem.is_aligned and (draft.strided or not problem.dynamic_width)
         has_conflicts = problem.is_transposing and draft.tile_width > 64  # in the banks of shared memory
-        if profile.copies_asynchronously and is_aligned and self.launches_each_pass and not has_conflicts:
+        if profile.copies_asynchronously and stays_aligned and self.launches_each_pass and not has_conflicts:
             ways += [{"stages": 3}]
         plans = [replace(draft, **way) for way in ways]
         return [each for each in plans if each is plans[0] or draft.tiles > each.unroll * (1 + each.overlaps) // 2 + 1]

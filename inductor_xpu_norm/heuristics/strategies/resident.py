@@ -56,14 +56,14 @@ class Resident(Strategy):
 
         Triton spreads a tile's columns over all warps before it gives each a row of its own.
         """
-        if draft.tiles % 2 or draft.strided or problem.vector < problem.widest_vector:
+        if draft.tiles % 2 or draft.strided or not problem.is_aligned:
             return True
         return _is_forward_by_warps(problem, draft, config) or (draft.tiles == 2 and draft.tile_width <= 128)
 
     def variants(self, profile: DeviceProfile, problem: Problem, draft: Plan) -> list[Plan]:
         # A warp that takes one row and ends would pay for so many early weights with its neighbours' room.
         is_one_row = not profile.waves and _is_forward_by_warps(problem, draft, draft.configs[0])
-        are_many = problem.vector == problem.widest_vector and draft.tiles * problem.column_values >= _MANY_WEIGHT_TILES
+        are_many = problem.is_aligned and draft.tiles * problem.column_values >= _MANY_WEIGHT_TILES
         hoists = (True, False) if problem.column_values and not (is_one_row and are_many) else (False,)
         # Prefetching serves the steps of a long loop, which only column sums call for.
         prefetches = (True, False) if draft.sum_stages == 2 else (False,)
@@ -168,7 +168,7 @@ class Reread(Resident):
             return "there are no column sums"
         if problem.phases > 1 or problem.transposed_bytes:
             return "the rows have several phases, or are not contiguous"
-        if problem.vector < problem.widest_vector:
+        if not problem.is_aligned:
             return "the rows are not aligned, and so many narrow loads would spill"
         return super().obstacle(profile, problem)
 
