@@ -31,7 +31,7 @@ fuzz: $(READY)
 	$(BIN)/pytest -q -n auto -m slow tests/lowering/test_generated_graphs.py
 
 # Needs an NVIDIA GPU. Without torch's caching allocator, each tensor has bounds of its own.
-# Emulated casts turn off fused multiply-adds. With those, the lanes' copies of a sum differ in the last bit,
+# Emulated casts turn off fused multiply-adds. Fused, the lanes' copies of a sum differ in the last bit,
 # and racecheck reports Triton's one store of them all to the same address.
 sanitize: export TORCHINDUCTOR_EMULATE_PRECISION_CASTS = 1
 sanitize: $(READY)
