@@ -136,8 +136,7 @@ class ModelJob:
         def sampled(forward: Callable[..., Any]) -> list[list[float]]:
             torch.manual_seed(1)
             output = _sample(step(forward, steps.random_gradient), 4096)
-            gradients = (each.grad for each in model.parameters() if each.grad is not None)
-            return [output, *(_sample(each, 64) for each in gradients)]
+            return [output, *(_gradient_samples(model) if self.training else [])]
 
         with config.patch(enabled=self.peer == "plugin"), decisions.uncached(), decisions.recording() as made:
             samples = sampled(compiled)
@@ -164,6 +163,11 @@ def _sample(tensor: Tensor, count: int) -> list[float]:
     """From all over the tensor, at places that depend only on its size."""
     places = torch.randint(max(1, tensor.numel()), (count,), generator=torch.Generator().manual_seed(0))
     return tensor.detach().take(places[: tensor.numel()].to(tensor.device)).tolist()
+
+
+def _gradient_samples(model: nn.Module) -> list[list[float]]:
+    """For a parameter that only an unused output depends on, eager has no gradient and a compiled model has zeros."""
+    return [_sample(torch.zeros_like(each) if each.grad is None else each.grad, 64) for each in model.parameters()]
 
 
 def _distances(first: list[list[float]], second: list[list[float]]) -> list[float]:

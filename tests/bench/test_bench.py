@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from inductor_xpu_norm.bench import cases, draw, models, tables
 from inductor_xpu_norm.bench.plot import plot
@@ -87,6 +88,26 @@ def test_a_large_gradient_does_not_hide_a_wrong_one_and_rounding_is_no_mismatch(
     plugin = {"samples": [[1.0], *([float(each)] for each in gradients)]}
     models.compare(plugin, {"samples": stocks, "eager_samples": stocks})
     assert plugin["mismatch"] is is_mismatch
+
+
+def test_a_model_with_an_unused_output_matches_eager():
+    torch.manual_seed(0)
+    heads, x = torch.nn.ModuleList([torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)]), torch.randn(4, 8)
+
+    def sampled(forward):
+        heads.zero_grad()
+        used, _ = forward()
+        used.sum().backward()
+        return [used.flatten().tolist(), *models._gradient_samples(heads)]
+
+    def both():
+        return [head(x) for head in heads]
+
+    eager, compiled = sampled(both), sampled(torch.compile(both, backend="aot_eager"))
+    plugin, stock = {"samples": compiled}, {"samples": compiled, "eager_samples": eager}
+    models.compare(plugin, stock)
+    assert not plugin["mismatch"]
+    assert max(stock["distances_from_eager"]) < 1e-6
 
 
 def test_the_plot_survives_a_failed_case(tmp_path):
