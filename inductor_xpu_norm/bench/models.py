@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 
 from .. import config
 from ..lowering import decisions
-from . import steps
+from . import agreement, steps
 from .image_models import DIFFUSERS, UNet3d
 from .workers import Result, Worker
 
@@ -56,8 +58,6 @@ GROUPS = {
     "images": ("sd_vae_decoder", "sd15_unet", "resnetv2_50d_gn", "resnet50", "unet3d"),
 }
 _VOCABULARY = 8192
-_TOLERANCE = 0.05  # on the relative L2 distance from stock, in half precision
-_SLACK_OF_ONE = 4  # the worst of hundreds of gradients is further off than all together
 
 
 def select(words: list[str]) -> list[str]:
@@ -120,30 +120,13 @@ class ModelJob:
         model, inputs, autocast = build(self.name)
         compiled = torch.compile(model.to(worker.device).train(self.training), dynamic=False)
         inputs = {name: tensor.to(worker.device) for name, tensor in inputs.items()}
-
-        def step(forward: Callable[..., Any] = compiled, gradient_of: Callable[..., Tensor] = Tensor.detach) -> Tensor:
-            model.zero_grad()
-            with (
-                torch.autocast(worker.device.type, torch.bfloat16, enabled=autocast),
-                torch.set_grad_enabled(self.training),
-            ):
-                output = forward(**inputs)
-            output = output if isinstance(output, Tensor) else output[0]
-            if self.training:
-                output.backward(gradient_of(output))
-            return output
-
-        def sampled(forward: Callable[..., Any]) -> list[list[float]]:
-            torch.manual_seed(1)
-            output = _sample(step(forward, steps.random_gradient), 4096)
-            return [output, *(_gradient_samples(model) if self.training else [])]
-
+        step = functools.partial(_step, model, compiled, inputs, autocast)
         with config.patch(enabled=self.peer == "plugin"), decisions.uncached(), decisions.recording() as made:
-            samples = sampled(compiled)
+            samples = agreement.samples(model, step)
         facts = {
             "compile_s": worker.compile_seconds,
             "samples": samples,
-            "eager_samples": sampled(model) if self.peer == "stock" else [],
+            "exact_samples": _samples_in_fp32(model, inputs) if self.peer == "stock" else [],
             "norms": sum(isinstance(each, decisions.Matched) for each in made),
             "left_to_stock": sum(not isinstance(each, decisions.Templated) and bool(each.declined) for each in made),
         }
@@ -159,39 +142,25 @@ class ModelJob:
         return best_so_far
 
 
-def _sample(tensor: Tensor, count: int) -> list[float]:
-    """From all over the tensor, at places that depend only on its size."""
-    places = torch.randint(max(1, tensor.numel()), (count,), generator=torch.Generator().manual_seed(0))
-    return tensor.detach().take(places[: tensor.numel()].to(tensor.device)).tolist()
+def _step(
+    model: nn.Module,
+    forward: Callable[..., Any],
+    inputs: dict[str, Tensor],
+    autocast: bool,
+    gradient_of: Callable[[Tensor], Tensor] = Tensor.detach,
+) -> Tensor:
+    model.zero_grad()
+    device = next(model.parameters()).device
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast), torch.set_grad_enabled(model.training):
+        output = forward(**inputs)
+    output = output if isinstance(output, Tensor) else output[0]
+    if model.training:
+        output.backward(gradient_of(output))
+    return output
 
 
-def _gradient_samples(model: nn.Module) -> list[list[float]]:
-    """For a parameter that only an unused output depends on, eager has no gradient and a compiled model has zeros."""
-    return [_sample(torch.zeros_like(each) if each.grad is None else each.grad, 64) for each in model.parameters()]
-
-
-def _distances(first: list[list[float]], second: list[list[float]]) -> list[float]:
-    """Of the outputs, then of all gradients and of the worst one. Results that are all zero give NaN, a mismatch."""
-    pairs = [(torch.tensor(ours), torch.tensor(theirs)) for ours, theirs in zip(first, second, strict=True)]
-    errors, sizes = torch.tensor([[(ours - theirs).norm(), theirs.norm()] for ours, theirs in pairs]).T
-    distances = [errors[0] / sizes[0]]
-    if len(pairs) > 1:
-        # Some gradients are nothing but rounding, such as that of a bias before a norm.
-        scales = sizes[1:].clamp(min=sizes[1:][sizes[1:] != 0].nanmedian())
-        distances += [errors[1:].norm() / sizes[1:].norm(), (errors[1:] / scales).max()]
-    return [each.item() for each in distances]
-
-
-def compare(plugin: Result, stock: Result) -> None:
-    """Replace the samples in both results by their distances, and mark the plugin's if that is a mismatch."""
-    (ours, _), (stocks, eagers) = (
-        [each.pop(key, []) for key in ("samples", "eager_samples")] for each in (plugin, stock)
-    )
-    if "error" in plugin or "error" in stock:
-        return
-    distances, stock["distances_from_eager"] = _distances(ours, stocks), _distances(eagers, stocks)
-    # A deep ReLU network's gradients magnify rounding, as eager shows. With dropout eager draws other masks.
-    spreads = stock["distances_from_eager"] if stock["distances_from_eager"][0] <= _TOLERANCE else [0, 0, 0]
-    limits = [max(_TOLERANCE, each) * slack for each, slack in zip(spreads, (1, 1, _SLACK_OF_ONE), strict=False)]
-    plugin["distances"], plugin["relative_error"] = distances, max(distances[:2])
-    plugin["mismatch"] = not all(each <= limit for each, limit in zip(distances, limits, strict=True))
+def _samples_in_fp32(model: nn.Module, inputs: dict[str, Tensor]) -> agreement.Samples:
+    exact = copy.deepcopy(model).float()
+    inputs = {name: each.float() if each.is_floating_point() else each for name, each in inputs.items()}
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        return agreement.samples(exact, functools.partial(_step, exact, exact, inputs, False))

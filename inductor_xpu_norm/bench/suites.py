@@ -9,7 +9,7 @@ from typing import Any
 from ..heuristics import records
 from ..lowering.profiles import profile_of
 from ..printing import progress_bar
-from . import models, sharing, timing
+from . import agreement, models, sharing, timing
 from .cases import Case
 from .operators import OperatorJob
 from .steps import ROUNDS
@@ -63,7 +63,7 @@ def model_steps(names: Sequence[str], modes: Sequence[str], workers: int) -> Rep
     results = iter(measured)
     for name, mode in steps:
         stock, plugin = next(results), next(results)
-        models.compare(plugin, stock)
+        agreement.compare(plugin, stock)
         rows.append({"model": name, "mode": mode, "peers": {"stock": stock, "plugin": plugin}})
     return _report("models", rows)
 

@@ -1,9 +1,10 @@
+import functools
 import json
 
 import pytest
 import torch
 
-from inductor_xpu_norm.bench import cases, draw, models, tables
+from inductor_xpu_norm.bench import agreement, cases, draw, models, tables
 from inductor_xpu_norm.bench.plot import plot
 from inductor_xpu_norm.cli import main
 
@@ -67,15 +68,17 @@ def test_check_objects_to_slowdowns_and_failures(plugin, fault):
 
 @pytest.mark.parametrize(("ours", "stocks", "is_mismatch"), [(1.01, 1.0, False), (1.1, 1.0, True), (0.0, 0.0, True)])
 def test_a_model_must_match_stock_on_results_that_are_not_all_zero(ours, stocks, is_mismatch):
-    plugin, stock = ({"samples": [[value] * 8], "eager_samples": [[stocks] * 8]} for value in (ours, stocks))
-    models.compare(plugin, stock)
+    plugin, stock = ({"samples": [[value] * 8], "exact_samples": [[stocks] * 8]} for value in (ours, stocks))
+    agreement.compare(plugin, stock)
     assert plugin["mismatch"] is is_mismatch
 
 
-@pytest.mark.parametrize(("eager", "is_mismatch"), [([1.0, 1.2], False), ([1.0, 1.0], True), ([2.0, 1.2], True)])
-def test_gradients_may_differ_as_much_as_eagers_do_without_dropout(eager, is_mismatch):
-    plugin, stock = ({"samples": [[1.0], [value]], "eager_samples": [[each] for each in eager]} for value in (1.1, 1.0))
-    models.compare(plugin, stock)
+@pytest.mark.parametrize(
+    ("ours", "exact_output", "is_mismatch"), [(0.8, 1.0, False), (1.0, 1.0, False), (1.3, 1.0, True), (0.8, 2.0, True)]
+)
+def test_gradients_may_be_as_far_from_fp32_as_stocks_are_without_dropout(ours, exact_output, is_mismatch):
+    plugin, stock = ({"samples": [[1.0], [each]], "exact_samples": [[exact_output], [1.0]]} for each in (ours, 1.2))
+    agreement.compare(plugin, stock)
     assert plugin["mismatch"] is is_mismatch
 
 
@@ -86,28 +89,29 @@ def test_gradients_may_differ_as_much_as_eagers_do_without_dropout(eager, is_mis
 def test_a_large_gradient_does_not_hide_a_wrong_one_and_rounding_is_no_mismatch(gradients, is_mismatch):
     stocks = [[1.0], [1000.0], [1.0], [1.0], [1e-4], [0.0]]
     plugin = {"samples": [[1.0], *([float(each)] for each in gradients)]}
-    models.compare(plugin, {"samples": stocks, "eager_samples": stocks})
+    agreement.compare(plugin, {"samples": stocks, "exact_samples": stocks})
     assert plugin["mismatch"] is is_mismatch
 
 
-def test_a_model_with_an_unused_output_matches_eager():
-    torch.manual_seed(0)
-    heads, x = torch.nn.ModuleList([torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)]), torch.randn(4, 8)
+class TwoHeads(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = torch.nn.ModuleList([torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)])
 
-    def sampled(forward):
-        heads.zero_grad()
-        used, _ = forward()
-        used.sum().backward()
-        return [used.flatten().tolist(), *models._gradient_samples(heads)]
+    def forward(self, x):
+        return [head(x) for head in self.heads]
 
-    def both():
-        return [head(x) for head in heads]
 
-    eager, compiled = sampled(both), sampled(torch.compile(both, backend="aot_eager"))
-    plugin, stock = {"samples": compiled}, {"samples": compiled, "eager_samples": eager}
-    models.compare(plugin, stock)
-    assert not plugin["mismatch"]
-    assert max(stock["distances_from_eager"]) < 1e-6
+@pytest.mark.parametrize("training", [True, False])
+def test_a_half_precision_model_with_an_unused_output_is_compared_with_fp32(training):
+    model, inputs = TwoHeads().bfloat16().train(training), {"x": torch.randn(4, 8).bfloat16()}
+    compiled = torch.compile(model, backend="aot_eager")
+    samples = agreement.samples(model, functools.partial(models._step, model, compiled, inputs, False))
+    plugin, stock = {"samples": samples}, {"samples": samples, "exact_samples": models._samples_in_fp32(model, inputs)}
+    agreement.compare(plugin, stock)
+    assert len(stock["distances_from_fp32"]) == (3 if training else 1)
+    assert all(0 < each < 0.01 for each in stock["distances_from_fp32"])
+    assert model.heads[0].weight.dtype == torch.bfloat16
 
 
 def test_the_plot_survives_a_failed_case(tmp_path):
