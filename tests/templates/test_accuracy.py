@@ -54,7 +54,8 @@ def assert_within_twice_stocks_error(width, repeats, planning):
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("width", [8, 768])
 def test_an_outlier_in_any_column(width, strategy):
-    assert_within_twice_stocks_error(width, 16, forced(strategy, min(width, 256), rows=64))
+    rows = 64 if DEVICE == "cpu" else 4  # a tall tile speeds the interpreter up, and takes ptxas minutes
+    assert_within_twice_stocks_error(width, 16, forced(strategy, min(width, 256), rows=rows))
 
 
 @pytest.mark.slow
