@@ -81,7 +81,8 @@ class Looped(Strategy):
 
     def footprint(self, profile: DeviceProfile, problem: Problem, plan: Plan) -> Footprint:
         compiler, early_tiles = profile.compiler, plan.unroll * (1 + plan.prefetch) - 1
-        early_load = compiler.early_load * (2.5 if problem.dynamic_width else 1)  # each element has its own address
+        has_many_addresses = problem.dynamic_width or problem.vector == 1  # one for each element
+        early_load = compiler.early_load * (2.5 if has_many_addresses else 1)
         # A pass that both stores and reduces has every tile of a step in both layouts.
         second_layouts = problem.dynamic_width + (plan.unroll if problem.ends_in_reduction else 1)
         kept = (
