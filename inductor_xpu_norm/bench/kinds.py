@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+def _gcd(small: int, size: int) -> int:
+    """Dynamo cannot trace `math.gcd` on Python 3.15."""
+    return next(each for each in range(small, 0, -1) if small % each == 0 and size % each == 0)
 
 
 def _unit_rms(x: Tensor) -> Tensor:
@@ -59,7 +63,7 @@ def ln_nchw(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def ln_windows(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Swin: the normalized pixels are rolled, and cut into windows of up to 7 x 7."""
-    high, wide = (math.gcd(size, 7) for size in x.shape[1:3])
+    high, wide = (_gcd(7, size) for size in x.shape[1:3])
     rolled = ln(x, weight, bias).roll((-3, -3), (1, 2))
     return rolled.unflatten(2, (-1, wide)).unflatten(1, (-1, high)).transpose(2, 3).contiguous()
 
@@ -93,7 +97,7 @@ def add_rms_fp8(stream: Tensor, branch: Tensor, weight: Tensor) -> tuple[Tensor,
 def add_rms_fp8_blocks(stream: Tensor, branch: Tensor, weight: Tensor) -> tuple[Tensor, ...]:
     """With one scale for each 128 columns, or as many as divide the width."""
     y, stream = add_rms(stream, branch, weight)
-    return *_to_fp8(y.unflatten(-1, (-1, math.gcd(128, y.shape[-1])))), stream
+    return *_to_fp8(y.unflatten(-1, (-1, _gcd(128, y.shape[-1])))), stream
 
 
 def _rotated(y: Tensor) -> Tensor:
@@ -112,7 +116,7 @@ def qk_rope(x: Tensor, weight: Tensor) -> Tensor:
 
 def gn_silu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A diffusion model's norm, in 32 groups or as many as divide the channels."""
-    return F.silu(F.group_norm(x, math.gcd(32, weight.shape[0]), weight, bias, 1e-6))
+    return F.silu(F.group_norm(x, _gcd(32, weight.shape[0]), weight, bias, 1e-6))
 
 
 def gn_time_silu(x: Tensor, time: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -138,7 +142,7 @@ def conv_gn_silu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def conv_gn_relu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    normalized = F.group_norm(_as_for_a_convolution(x), math.gcd(32, weight.shape[0]), weight, bias)
+    normalized = F.group_norm(_as_for_a_convolution(x), _gcd(32, weight.shape[0]), weight, bias)
     return _as_for_a_convolution(F.relu(normalized))
 
 

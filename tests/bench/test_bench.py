@@ -4,7 +4,7 @@ import json
 import pytest
 import torch
 
-from inductor_xpu_norm.bench import agreement, cases, draw, models, tables
+from inductor_xpu_norm.bench import agreement, cases, draw, models, operators, tables
 from inductor_xpu_norm.bench.plot import plot
 from inductor_xpu_norm.cli import main
 
@@ -112,6 +112,15 @@ def test_a_half_precision_model_with_an_unused_output_is_compared_with_fp32(trai
     assert len(stock["distances_from_fp32"]) == (3 if training else 1)
     assert all(0 < each < 0.01 for each in stock["distances_from_fp32"])
     assert model.heads[0].weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "case", {(each.kind, each.dynamic): each for each in cases.CASES}.values(), ids=lambda each: each.name
+)
+def test_every_kind_of_case_is_one_graph(case):
+    inputs = case.inputs("meta")
+    compiled = operators.outputs(operators.compiled_copy(case, backend="eager"), inputs)
+    assert [each.shape for each in compiled] == [each.shape for each in operators.outputs(case.function, inputs)]
 
 
 def test_the_plot_survives_a_failed_case(tmp_path):

@@ -1,7 +1,6 @@
 """Random graphs of one to four norms against float64. `make fuzz` runs many more than CI does."""
 
 import contextlib
-import math
 import os
 import re
 from traceback import format_exception
@@ -17,6 +16,7 @@ from spellings import LAYER, RMS
 from torch._inductor.exc import InductorError
 
 from inductor_xpu_norm import config
+from inductor_xpu_norm.bench.kinds import _gcd
 from inductor_xpu_norm.lowering.codegen import render
 from inductor_xpu_norm.lowering.fuse import cycles, groups
 from inductor_xpu_norm.lowering.trace import reductions, tracer
@@ -25,7 +25,7 @@ from inductor_xpu_norm.lowering.trace import reductions, tracer
 NORMS = {f"rms_{name}": RMS[name] for name in ("llama", "gemma", "t5", "functional", "division", "weight_before_norm")}
 NORMS |= {f"layer_{name}": LAYER[name] for name in ("functional", "no_affine", "deberta", "cohere", "var")}
 NORMS |= {
-    "group": lambda x, w, b: F.group_norm(x.transpose(1, 2), math.gcd(w.numel(), 6), w, b).transpose(1, 2),
+    "group": lambda x, w, b: F.group_norm(x.transpose(1, 2), _gcd(6, w.numel()), w, b).transpose(1, 2),
     "instance": lambda x, w, b: F.instance_norm(x) * w,
     "batch": lambda x, w, b: F.batch_norm(x.transpose(1, 2), None, None, w, b, True).transpose(1, 2),
 }
