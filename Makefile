@@ -5,11 +5,14 @@ VENV ?= .venv
 TORCH ?=
 XPU_CASES ?= full
 RELEASES = 2.11 2.12 2.13 2.14 2.15 2.16
+# For the older torch releases and Intel's Triton. The variable lets pyenv look past .python-version.
+OLDEST_PYTHON ?= PYENV_VERSION=3.12 python3.12
+OLDEST = PYTHON='$(OLDEST_PYTHON)' VENV=.venv-2.11 TORCH='torch==2.11.*'
 
 BIN = $(abspath $(VENV))/bin
 READY = $(VENV)/.ready
 
-.PHONY: demo test lint fuzz sanitize test-long test-releases xpu-check
+.PHONY: demo test lint fuzz sanitize test-long test-oldest test-releases xpu-check
 
 demo: $(READY)
 	$(BIN)/inductor-xpu-norm demo
@@ -25,7 +28,7 @@ lint: $(READY)
 	$(BIN)/python -m pip install -q --no-deps --target build/typed .
 	cp -r tools build/typed
 	cd build/typed && $(BIN)/mypy --config-file ../../pyproject.toml -p inductor_xpu_norm -p tools
-	cd build/typed && $(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+	cd build/typed && $(BIN)/lint-imports --no-cache ../../pyproject.toml
 
 fuzz: $(READY)
 	$(BIN)/pytest -q -n auto -m slow tests/lowering/test_generated_graphs.py
@@ -44,12 +47,16 @@ test-long: $(READY)
 	$(BIN)/python -m pip install -q -r requirements-long.txt "torch==$$($(BIN)/python -c 'import torch; print(torch.__version__)')"
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow --ignore tests/lowering/test_generated_graphs.py
 
-test-releases:
-	for release in $(RELEASES); do $(MAKE) test VENV=.venv-$$release TORCH="torch==$$release.*" || exit; done
+test-oldest:
+	$(MAKE) test $(OLDEST)
 
-xpu-check: $(READY)
-	tools/setup_xpu_tools.sh $(BIN)/python .xpu-tools
-	$(BIN)/python -m tools.xpu_check .xpu-tools $(XPU_CASES)
+test-releases:
+	for release in $(RELEASES); do $(MAKE) test $(OLDEST) VENV=.venv-$$release TORCH="torch==$$release.*" || exit; done
+
+xpu-check:
+	$(MAKE) .venv-2.11/.ready $(OLDEST)
+	tools/setup_xpu_tools.sh $(CURDIR)/.venv-2.11/bin/python .xpu-tools
+	.venv-2.11/bin/python -m tools.xpu_check .xpu-tools $(XPU_CASES)
 
 $(READY): pyproject.toml tools/setup_venv.py
 	$(PYTHON) tools/setup_venv.py $(VENV) $(if $(TORCH),--torch '$(TORCH)')

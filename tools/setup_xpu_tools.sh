@@ -11,7 +11,7 @@ if [ ! -e python/.done ]; then
     "$python" -m pip install -q --no-deps --upgrade --target python \
         triton-xpu==3.3.0b1 pyopencl pytools platformdirs siphash24
     "$python" -m pip install -q --ignore-installed --no-warn-script-location --prefix opencl \
-        intel-opencl-rt==2026.2.1 intel-cmplr-lib-rt==2026.2.1
+        intel-opencl-rt==2026.3.1 intel-cmplr-lib-rt==2026.3.1
     touch python/.done
 fi
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
@@ -100,7 +101,7 @@ def _finish_together(scheduling: TritonScheduling, environment: KernelEnvironmen
         # Equal shares, so that one kernel serves them all
         slots = math.ceil(len(alike) / math.ceil(len(alike) / _MAX_FINISHED_TOGETHER))
         if slots > 1:
-            shares = (launches[start : start + slots] for start in range(0, len(alike), slots))
+            shares = map(list, itertools.batched(launches, slots))
             launches = [render_together(planned.program, planned.plan, environment, each, slots) for each in shares]
         for launch in launches:
             _call(scheduling, planned, launch)

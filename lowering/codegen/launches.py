@@ -6,7 +6,7 @@ A launch is switched off by an empty grid. That takes no guard, and no branch in
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any
 
 import sympy
 from torch.utils._sympy.functions import Max, Min, Mod
@@ -15,7 +15,7 @@ from ...heuristics import Kernel
 from ..trace.program import Argument, RowProgram
 from ..trace.signature import RUN
 
-Switch: TypeAlias = sympy.Expr  # 0 or 1 at run time
+type Switch = sympy.Expr  # 0 or 1 at run time
 
 
 @dataclass(frozen=True)

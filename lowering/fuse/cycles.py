@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from typing import TypeAlias
 
 from torch._inductor.scheduler import BaseSchedulerNode, Scheduler
 
-Node: TypeAlias = BaseSchedulerNode
+type Node = BaseSchedulerNode
 
 
 class CycleChecker:
