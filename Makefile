@@ -44,7 +44,7 @@ sanitize: $(READY)
 		tests/lowering/test_image_norms.py -m "not gpu" || exit; done
 
 test-long: $(READY)
-	$(BIN)/python -m pip install -q -r requirements-long.txt "torch==$$($(BIN)/python -c 'import torch; print(torch.__version__)')"
+	$(BIN)/python -m pip install -q -r requirements-long.txt "torch==$$($(BIN)/python -c 'import importlib.metadata as m; print(m.version("torch"))')"
 	$(BIN)/pytest -q -n auto --maxprocesses 8 -m slow --ignore tests/lowering/test_generated_graphs.py
 
 test-oldest:
